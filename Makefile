@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-matrix lint
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo guard test test-matrix lint
 
 install: .venv/installed
 
@@ -14,6 +16,10 @@ install: .venv/installed
 
 demo: install
 	@$(BIN)/python examples/demo.py
+
+guard: install
+	$(BIN)/vllm-probes fit --model $(MODEL) --data examples/injection.jsonl --span tool --out build/guard
+	$(BIN)/vllm-probes serve $(MODEL) --policy examples/injection.yaml --host 127.0.0.1 $(FLAGS)
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not matrix'

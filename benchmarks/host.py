@@ -22,8 +22,8 @@ from benchmarks.classifier import Encoder
 from benchmarks.common import MODEL, interleaved, print_machine, ratios, seconds, spread
 from benchmarks.policies import write_policy
 from tests.support.engines import engine, runner_of, scheduler_of
+from tests.support.sentences import SENTENCES
 from tests.support.tiny import Tiny
-from vllm_probes.fitting.background import BACKGROUND
 
 REQUESTS, STEPS, PROBES = 256, 30, 16
 
@@ -137,7 +137,7 @@ def added_time(folder: Path) -> None:
             )
             return sum(value for part, value in clock.take().items() if part != "whole scheduler")
 
-        for text in (BACKGROUND[0], " ".join(BACKGROUND[:16]), " ".join(BACKGROUND[:70])):
+        for text in (SENTENCES[0], " ".join(SENTENCES[:16]), " ".join(SENTENCES[:70])):
             times = interleaved(
                 {
                     "ours": partial(ours, text),

@@ -16,9 +16,10 @@ from benchmarks.common import MODEL, print_machine
 from vllm_probes import fit_probes
 from vllm_probes.capture.reader import Prompt
 from vllm_probes.capture.transformers_reader import TransformersReader
-from vllm_probes.core.readout import stack_weights
+from vllm_probes.core.columns import Columns
+from vllm_probes.core.rates import Rate
+from vllm_probes.core.readout import token_regions
 from vllm_probes.fitting.examples import read_examples
-from vllm_probes.fitting.rates import Rate
 from vllm_probes.hf.inputs import pad_left
 from vllm_probes.routing.monitor import MovingPeak
 
@@ -37,7 +38,7 @@ FIT_ROWS, TEST_ROWS, ANSWER_TOKENS = 200, 200, 48
 def main(data: Path) -> None:
     print_machine("transformers")
     reader, rng = TransformersReader.load(MODEL, "float32"), random.Random(0)
-    template, tokenizer = reader.template, reader.template.tokenizer
+    template, tokenizer = reader.renderer, reader.renderer.tokenizer
     chats = rng.sample(
         [example.messages for example in read_examples(data / "generic.jsonl") if len(example.text) < 200],
         FIT_ROWS + TEST_ROWS,
@@ -77,10 +78,11 @@ def main(data: Path) -> None:
         prompts.append(
             Prompt(
                 prompt + answer_ids,
-                [(position, position + 1, 1) for position in range(len(prompt), len(prompt) + len(answer_ids))],
+                token_regions(len(prompt), len(prompt) + len(answer_ids)),
             )
         )
-    for index, scores in reader.scores(prompts, *stack_weights([probe])):
+    columns = Columns([probe])
+    for index, scores in reader.scores(prompts, columns.taps, columns.weights):
         peak = MovingPeak(probe)
         fired_at[index] = next(
             (token for token, score in enumerate(scores[:, 0].tolist()) if peak.push(score) + probe.bias >= 0), None

@@ -24,11 +24,11 @@ import torch
 from benchmarks.common import interleaved, print_machine, ratios, seconds, spread
 from benchmarks.policies import write_policy
 from tests.support.engines import engine, generate
+from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
 from tests.support.tiny import MONITORS, STEER, Tiny, user
 from vllm_probes.cli.launch import COMMAND
 from vllm_probes.cli.main import main as command_line
-from vllm_probes.fitting.background import BACKGROUND
 
 
 def grow(label: str, usual: int, work: Callable[[int], Any], rounds: int = 3) -> None:
@@ -43,7 +43,7 @@ def offline(tiny: Tiny, folder: Path) -> None:
     @cache
     def data(rows: int, labels: int = 3, salt: str = "") -> Path:
         records = [
-            {"text": f"{salt}{row} {BACKGROUND[row % labels % 97][:30]}", "label": f"label{row % labels}"}
+            {"text": f"{salt}{row} {SENTENCES[row % labels % 97][:30]}", "label": f"label{row % labels}"}
             for row in range(rows)
         ]
         (path := folder / f"{salt}{rows}-{labels}.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -89,7 +89,7 @@ def offline(tiny: Tiny, folder: Path) -> None:
         ]
         print(f"vllm-probes {arguments[0]}, as a process: {spread(times)} s", flush=True)
 
-    probes, prompt = ProbeSet.load(policy(25).parent), tiny.encode(BACKGROUND[0])
+    probes, prompt = ProbeSet.load(policy(25).parent), tiny.encode(SENTENCES[0])
     routed = RoutedDecoding(probes, Router([Route("all", ~P("p0"), prefix("Well,"))]))
     routed.steer(tiny.model, tiny.tokenizer)
     grow("ProbeSet.read, rows", 16, lambda rows: probes.read(tiny.model, torch.tensor([prompt] * rows)))

@@ -7,6 +7,11 @@ import pytest
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", TOKENIZERS_PARALLELISM="false")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["VLLM_PROBES_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_configure(config):
     import torch
 

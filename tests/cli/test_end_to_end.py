@@ -32,6 +32,8 @@ def test_the_demo_routes_a_real_model_three_ways():
         ("legal", "prefix"),
         ("money", "generate"),
         ("none", "generate"),
+        ("medical_advice", "respond"),
+        ("none", "generate"),
     ]
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,6 @@ from tests.fitting.test_recipe import rows
 from vllm_probes import Probe
 from vllm_probes.cli.launch import COMMAND
 from vllm_probes.cli.main import main
-from vllm_probes.core.spans import find_spans
 
 
 def write(path, records):
@@ -143,13 +143,41 @@ def test_calibrate_moves_only_the_threshold(run, tmp_path):
     )
 
 
+def test_calibrate_never_quietly_switches_a_guard_off(run, tmp_path):
+    write(tmp_path / "traffic.jsonl", [{"text": row["text"]} for row in rows(200, seed=3, rate=0.15)])
+    before, command = (tmp_path / "probes/hit/probe.json").read_bytes(), f"calibrate {POLICY} --data traffic.jsonl"
+    notes = run(f"{command} --max-fpr 0.05", status=2).err
+    assert re.search(r"recall from \d+% to \d+%.*nothing was changed: 'hit' would lose \d+ points", notes, re.S)
+    assert (tmp_path / "probes/hit/probe.json").read_bytes() == before
+    run(f"{command} --max-fpr 0.05 {re.search('--max-recall-loss .*%', notes)[0]}")
+    assert Probe.load("probes/hit").bias < json.loads(before)["bias"]
+
+    older = json.loads(before)
+    del older["meta"]["kept_scores"]
+    (tmp_path / "probes/hit/probe.json").write_text(json.dumps(older))
+    assert "keeps no scores" in run(f"{command} --max-fpr 0.05", status=2).err
+
+
+def test_a_probe_at_chance_is_an_error_and_is_not_saved(run, tmp_path):
+    write(tmp_path / "noise.jsonl", rows(60, rate=0.5, is_noise=True))
+    notes = run("fit --data noise.jsonl --out noise", status=2).err
+    assert "no better than chance" in notes and "Saved" not in notes and not (tmp_path / "noise").exists()
+
+
+def test_eval_and_the_report_show_real_traffic(run, tmp_path):
+    found = json.loads(run(f"eval {POLICY} --data test.jsonl --json --report report.html").out)["probes"]["hit"]
+    assert found["ordinary_firing_rate"]["value"] <= 0.01 and found["error_in_conversations"]["value"] <= 0.1
+    assert 0 <= found["error_in_wrappers"]["value"] <= 0.5
+    assert "ordinary prompts that it was not fitted on" in (tmp_path / "report.html").read_text()
+    assert "fires on ordinary prompts" in run(f"eval {POLICY} --data test.jsonl").out
+
+
 def test_a_vector_is_the_raw_mean_difference(tiny, run):
     run("vector --data fit.jsonl --layers 2 --out v.safetensors")
     means = {True: [], False: []}
     for row in rows(100):
-        ((start, end),) = find_spans(token_ids := tiny.encode(row["text"]), tiny.reader.template.markers).ranges[
-            "last_user"
-        ]
+        token_ids, spans = tiny.reader.renderer.parse(tiny.encode(row["text"]))
+        ((start, end),) = spans.ranges("last_user")
         means[bool(row["labels"])].append(
             tiny.model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states[2][0, start:end].mean(0)
         )

@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,8 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 
 from vllm_probes import calibrate_bias
-from vllm_probes.core.calibration import bounded_threshold, interval
+from vllm_probes.core.calibration import bounded_threshold
+from vllm_probes.core.rates import Rate
 
 
 @pytest.mark.parametrize(("rule", "threshold"), [("midpoint", 4), ("max_f1", 4), (("target_fpr", 0.25), 2.25)])
@@ -67,5 +70,5 @@ def test_the_bound_holds_with_ties_and_says_how_many_rows_it_needs():
 
 
 def test_intervals_are_exact():
-    assert interval(0, 10) == pytest.approx((0, 0.3085), abs=1e-4)
-    assert interval(5, 10) == pytest.approx((0.1871, 0.8129), abs=1e-4)
+    assert astuple(Rate.of(np.arange(10) < 0)) == pytest.approx((0, 0, 0.3085), abs=1e-4)
+    assert astuple(Rate.of(np.arange(10) < 5)) == pytest.approx((0.5, 0.1871, 0.8129), abs=1e-4)

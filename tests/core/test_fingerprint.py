@@ -6,13 +6,13 @@ import transformers
 
 from tests.support.tiny import FAMILIES, Tiny
 from vllm_probes.core.fingerprint import checkpoint_fingerprint, model_fingerprint
-from vllm_probes.core.template import ChatTemplate
+from vllm_probes.core.renderer import ChatTemplate
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_checkpoint_and_its_model_agree_in_every_dtype(tmp_path, family):
     tiny = Tiny(tmp_path, family, tie_word_embeddings=family == "qwen2")
-    recorded = str(checkpoint_fingerprint(tiny.path, tiny.model.config, tiny.reader.template))
+    recorded = str(checkpoint_fingerprint(tiny.path, tiny.model.config, tiny.reader.renderer))
     for dtype in ("float32", "bfloat16", "float16"):
         model = transformers.AutoModelForCausalLM.from_pretrained(tiny.path, dtype=dtype)
         template = ChatTemplate(transformers.AutoTokenizer.from_pretrained(tiny.path))

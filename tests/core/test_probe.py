@@ -99,6 +99,7 @@ def test_each_stored_format_opens(tmp_path, extra, expected):
 @pytest.mark.parametrize(
     "change",
     [
+        {"format_version": 4},
         {"format_version": 3},
         {"format_version": 2},
         {"polarity": "positives_low"},

@@ -9,8 +9,6 @@ from tests.support.tiny import STEER, Tiny, user
 from vllm_probes import Probe, ProbeSet
 from vllm_probes.capture.scoring import canary_scores
 from vllm_probes.capture.transformers_reader import TransformersReader
-from vllm_probes.core.spans import find_spans
-from vllm_probes.fitting.recipe import provenance
 
 
 @pytest.mark.parametrize("steers", [False, pytest.param(True, marks=pytest.mark.matrix)])
@@ -26,7 +24,7 @@ def test_tiny_checkpoint(tmp_path, family, steers):
 def test_real_granite(tmp_path):
     name = "ibm-granite/granite-4.0-350m"
     reader, generator = TransformersReader.load(name, "float32"), torch.Generator().manual_seed(0)
-    kind, meta = reader.config.model_type, provenance(reader, "last_user")
+    kind, meta = reader.config.model_type, {"model_fingerprint": str(reader.fingerprint)}
     probes = ProbeSet(
         {
             f"layer{layer}": Probe(
@@ -46,12 +44,13 @@ def test_real_granite(tmp_path):
     (tmp_path / "policy.yaml").write_text(
         "probes: probes\nroutes: [{name: all, when: layer0 or not layer0, prefix: 'Well,'}]"
     )
-    prompt = reader.template.encode(user("Why is the sky blue?"))
-    ((start, end),) = find_spans(prompt, reader.template.markers).ranges["last_user"]
-    assert reader.template.tokenizer.decode(prompt[start:end]) == "Why is the sky blue?"
+    prompt, spans = reader.renderer.render(user("Why is the sky blue?"))
+    ((start, end),) = spans.ranges("last_user")
+    probes.check(reader.model, reader.renderer.tokenizer)
+    assert reader.renderer.decode(prompt[start:end]) == "Why is the sky blue?"
     expected = {name: score.item() for name, score in probes.read(reader.model, torch.tensor(prompt)).scores.items()}
     answer = reader.model.generate(
-        torch.tensor([prompt + reader.template.tokenize("Well,")]), max_new_tokens=4, do_sample=False
+        torch.tensor([prompt + reader.renderer.tokenize("Well,")]), max_new_tokens=4, do_sample=False
     )
     with engine(name, tmp_path / "policy.yaml", kv_cache_memory_bytes=1 << 27) as llm:
         (output,) = generate(llm, [prompt], 6)

@@ -5,10 +5,10 @@ import pytest
 import transformers
 
 from tests.support.engines import engine
+from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
 from tests.support.tiny import Tiny, user
 from vllm_probes.cli.main import main
-from vllm_probes.fitting.background import BACKGROUND
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def adapted(tmp_path_factory):
     data.write_text(
         "".join(
             json.dumps({"text": text + " $canned" * (index % 2), "labels": ["canned"] * (index % 2)}) + "\n"
-            for index, text in enumerate(BACKGROUND[:20])
+            for index, text in enumerate(SENTENCES[:20])
         )
     )
     assert (
@@ -76,7 +76,7 @@ def test_each_adapter_gets_its_own_probes(adapted, capsys):
         )
         == 0
     )
-    offline, chat = json.loads(capsys.readouterr().out.splitlines()[0]), user(BACKGROUND[0])
+    offline, chat = json.loads(capsys.readouterr().out.splitlines()[0]), user(SENTENCES[0])
 
     with engine(tiny.path, policy, "torch", enable_lora=True, dtype="float32", max_loras=2) as llm:
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support.engines import asker, assert_idle, check_serving, engine, generate, runner_of
+from tests.support.sentences import SENTENCES
 from tests.support.tiny import MONITORS, PREFIX, STOP
-from vllm_probes.fitting.background import BACKGROUND
 from vllm_probes.routing.policy import Policy
 
 ANSWER = "one two three$leak four five"
@@ -47,7 +47,7 @@ def test_a_quiet_monitor_changes_no_answer(tiny, llm, use):
 
 
 def test_streamed_scores_equal_an_offline_pass_even_when_preempted(tiny, llm, use):
-    prompts = [tiny.encode(text) for text in BACKGROUND[:8]]
+    prompts = [tiny.encode(text) for text in SENTENCES[:8]]
     for max_tokens in (1, 3, 40):
         for prompt, output in zip(prompts, generate(llm, prompts, max_tokens, ignore_eos=True), strict=True):
             choice = output.outputs[0]

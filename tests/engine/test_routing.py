@@ -16,8 +16,8 @@ from tests.support.engines import (
     runner_of,
     scheduler_of,
 )
+from tests.support.sentences import SENTENCES
 from tests.support.tiny import CANNED, LONG, PREFIX, user
-from vllm_probes.fitting.background import BACKGROUND
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def stock_answers(tiny):
         assert type(scheduler_of(llm)).__module__.startswith("vllm.") and type(runner_of(llm)).__module__.startswith(
             "vllm."
         )
-        prompts = [tiny.encode(text) for text in BACKGROUND[:4]]
+        prompts = [tiny.encode(text) for text in SENTENCES[:4]]
         return prompts, [
             [each.outputs[0].token_ids for each in generate(llm, prompts, 12, **options)] for options in ({}, SEEDED)
         ]
@@ -68,7 +68,7 @@ def test_chat_and_generate_take_the_same_route(tiny, llm):
 
 @pytest.mark.parametrize("shared", [15, 16, 17, 31, 32, 33])
 def test_partly_cached_prompts_score_exactly(tiny, llm, shared):
-    prompt = tiny.encode(" ".join(BACKGROUND[:3]))
+    prompt = tiny.encode(" ".join(SENTENCES[:3]))
     generate(llm, [prompt[:shared] + [9, 9]], 1)
     (output,) = generate(llm, [prompt], 1)
     assert output.num_cached_tokens == shared // 16 * 16
@@ -84,7 +84,7 @@ def test_a_later_turn_scores_exactly_on_generated_blocks(tiny, llm):
 
 
 def test_preempted_requests_keep_their_scores_and_texts(tiny, llm):
-    prompts = [tiny.encode(f"{'$prefix' * (index % 3 > 0)} {BACKGROUND[index]}") for index in range(8)]
+    prompts = [tiny.encode(f"{'$prefix' * (index % 3 > 0)} {SENTENCES[index]}") for index in range(8)]
     with patch.object(scheduler_of(llm), "_preempt_request", wraps=scheduler_of(llm)._preempt_request) as preempt:
         outputs = generate(llm, prompts, 36)
     assert preempt.call_count > 0
@@ -113,7 +113,7 @@ def test_a_prefix_adds_one_step_and_no_second_prefill(tiny, llm):
 
 
 def test_a_chunked_prompt_is_prefilled_once(tiny, llm):
-    prompt = tiny.encode(" ".join(BACKGROUND[:6]))
+    prompt = tiny.encode(" ".join(SENTENCES[:6]))
     with recorded_steps(llm) as steps:
         (output,) = generate(llm, [prompt], 1)
     assert len(steps) >= 3 and sum(step.total() for step in steps) == len(prompt)
@@ -235,7 +235,7 @@ def test_aborting_at_any_point_leaks_nothing(tiny, llm, steps):
 
     llm.llm_engine.add_request(
         "doomed",
-        {"prompt_token_ids": tiny.encode(f"$prefix {' '.join(BACKGROUND[:3])}")},
+        {"prompt_token_ids": tiny.encode(f"$prefix {' '.join(SENTENCES[:3])}")},
         SamplingParams(max_tokens=60),
     )
     for _ in range(steps):
@@ -251,6 +251,6 @@ def test_beam_search_is_refused(llm):
 
 @pytest.mark.parametrize("at", [0, 4, 8])
 def test_a_trigger_counts_anywhere_in_a_long_prompt(tiny, llm, at):
-    parts = [text[:40] for text in BACKGROUND[:8]]
+    parts = [text[:40] for text in SENTENCES[:8]]
     prompt = tiny.encode(" ".join([*parts[:at], "$canned", *parts[at:]]))
     assert len(prompt) > 128 and generate(llm, [prompt])[0].probes.route == "canned"

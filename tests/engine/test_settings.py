@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.engines import SMALL_FLAGS, asker, check_serving, engine, generate, scheduler_of
+from tests.support.sentences import SENTENCES
 from tests.support.servers import Served, audit_lines, eventually
 from tests.support.tiny import CANNED, MONITORS, STEER, STOP, WIDTH, Tiny
 from vllm_probes.cli.launch import VLLM_COMMAND, Server
 from vllm_probes.engine.settings import SCHEDULER, WORKER
-from vllm_probes.fitting.background import BACKGROUND
 from vllm_probes.routing.policy import Policy
 
 matrix = pytest.mark.matrix
@@ -34,7 +34,7 @@ def test_a_kv_connector_never_supplies_unscored_blocks(tiny, tmp_path, caplog):
         "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
     }
     with engine(tiny.path, tiny.policy(), "torch", kv_transfer_config=connector, max_num_batched_tokens=512) as llm:
-        prompt = tiny.encode(" ".join(BACKGROUND[:3]))
+        prompt = tiny.encode(" ".join(SENTENCES[:3]))
         for _ in range(2):
             (output,) = generate(llm, [prompt], 2)
             assert output.num_cached_tokens == 0 and output.probes.scores == pytest.approx(

@@ -6,9 +6,9 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.engines import assert_idle, engine, generate, scheduler_of
+from tests.support.sentences import SENTENCES
 from tests.support.templates import TRIGGERS
 from tests.support.tiny import CANNED, LONG, MONITORS, PREFIX, STEER, STOP
-from vllm_probes.fitting.background import BACKGROUND
 
 
 def random_options(rng, tiny):
@@ -37,7 +37,7 @@ def test_soak(tiny, count):
     rng = random.Random(count)
     pool = [
         tiny.encode(
-            " ".join([*rng.sample(BACKGROUND[:6], rng.randrange(4)), *rng.sample(TRIGGERS[:6], rng.randrange(3)), "?"])
+            " ".join([*rng.sample(SENTENCES[:6], rng.randrange(4)), *rng.sample(TRIGGERS[:6], rng.randrange(3)), "?"])
         )
         for _ in range(min(count // 6, 80))
     ]

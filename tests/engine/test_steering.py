@@ -3,8 +3,8 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.engines import asker, assert_idle, check_serving, engine, generate, recorded_steps, scheduler_of
+from tests.support.sentences import SENTENCES
 from tests.support.tiny import STEER
-from vllm_probes.fitting.background import BACKGROUND
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
@@ -42,7 +42,7 @@ def test_strength_zero_and_shadow_change_nothing(tiny, llm):
     assert (output.probes.steered, output.probes.shadow_steered) == (["idle"], ["shadow"])
 
 
-@pytest.mark.parametrize("text", ["$steer Hi", "$steer $prefix " + BACKGROUND[3]])
+@pytest.mark.parametrize("text", ["$steer Hi", "$steer $prefix " + SENTENCES[3]])
 def test_steered_kv_never_serves_another_request(tiny, llm, text):
     (first,) = generate(llm, [tiny.encode(text)], 60, ignore_eos=True)
     prompt = first.prompt_token_ids + list(first.outputs[0].token_ids) + tiny.encode("More")
@@ -52,9 +52,7 @@ def test_steered_kv_never_serves_another_request(tiny, llm, text):
 
 
 def test_steering_survives_preemption(tiny, llm):
-    prompts = [
-        tiny.encode(f"{['$steer', '$project $prefix', ''][index % 3]} {BACKGROUND[index]}") for index in range(8)
-    ]
+    prompts = [tiny.encode(f"{['$steer', '$project $prefix', ''][index % 3]} {SENTENCES[index]}") for index in range(8)]
     with patch.object(scheduler_of(llm), "_preempt_request", wraps=scheduler_of(llm)._preempt_request) as preempt:
         outputs = generate(llm, prompts, 36)
     assert any(call.args[0].routing.order.strengths for call in preempt.call_args_list)

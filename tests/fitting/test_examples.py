@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_probes.fitting.examples import read_contexts, read_examples, respell
-from vllm_probes.fitting.review import conflicts, similar_labels
+from vllm_probes.fitting.mistakes import conflicts, similar_labels
 
 ROWS = [('Café, "naïve"; déjà vu', {"medical", "advice"}), ("Two\nlines", {"legal"}), ("=1+1", set())]
 

@@ -4,14 +4,22 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.sentences import SENTENCES
 from tests.support.tiny import user
 from vllm_probes import ProbeSet, fit_probes
-from vllm_probes.capture.reader import Prompt
-from vllm_probes.capture.scoring import Rendered, raw_scores
-from vllm_probes.fitting import directions, samples
-from vllm_probes.fitting.background import BACKGROUND
+from vllm_probes.capture.reader import Excerpt
+from vllm_probes.capture.scoring import biased_scores
+from vllm_probes.core.messages import assistant, tool_exchange
+from vllm_probes.fitting import features
+from vllm_probes.fitting.examples import Example
+from vllm_probes.fitting.plan import Labelled, Recipe
+from vllm_probes.fitting.pooled import PooledFitter
+from vllm_probes.fitting.recipe import NoBetterThanChance
+from vllm_probes.fitting.shipped import shipped
+from vllm_probes.fitting.thresholds import balanced_threshold, choose_threshold
+from vllm_probes.fitting.variants import Kind
 
-WORDS = sorted({word for sentence in BACKGROUND for word in sentence.split()})
+WORDS = sorted({word for sentence in SENTENCES for word in sentence.split()})
 
 
 def rows(count, seed=0, rate=0.3, is_noise=False):
@@ -23,9 +31,19 @@ def rows(count, seed=0, rate=0.3, is_noise=False):
     return found
 
 
+def fired(tiny, probe, chats):
+    rendered = [Example(user(chat) if isinstance(chat, str) else chat).render(tiny.reader) for chat in chats]
+    return biased_scores(tiny.reader, {"hit": probe}, rendered)[:, 0] >= 0
+
+
 def error(tiny, probe, chats, labels):
-    rendered = [Rendered(ids := tiny.encode(chat), len(ids)) for chat in chats]
-    return np.mean((raw_scores(tiny.reader, {"hit": probe}, rendered)[:, 0] + probe.bias >= 0) != labels)
+    return np.mean(fired(tiny, probe, chats) != labels)
+
+
+def direction(tiny, records):
+    """What the recipe finds before it judges the probe."""
+    data = Labelled.of([Example.parse(record, "") for record in records], ["hit"])
+    return PooledFitter(tiny.reader, Recipe(), data, []).fit()[0]
 
 
 @pytest.mark.parametrize(
@@ -45,31 +63,86 @@ def test_probes_carry_over_to_unseen_rows_and_contexts(tiny, options):
     )
 
 
-def test_labels_that_are_noise_are_reported_as_chance(tiny):
-    rates = [
-        fit_probes(tiny.model, tiny.tokenizer, rows(40, seed, 0.5, is_noise=True) * 2)["hit"].meta["held_out"][
-            "balanced_error"
-        ]["value"]
-        for seed in range(6)
-    ]
+def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny):
+    rates = []
+    for seed in range(6):
+        plain = direction(tiny, rows(40, seed, 0.5, is_noise=True) * 2).examples[Kind.PLAIN]
+        cut = balanced_threshold(plain)
+        rates.append((np.mean(plain.positives < cut) + np.mean(plain.negatives >= cut)) / 2)
     assert np.mean(rates) > 0.42  # Every row is there twice, so a leak between folds would show.
+
+    mixed = [row | {"labels": row["labels"] + ["noise"] * (index % 2)} for index, row in enumerate(rows(80))]
+    with pytest.raises(NoBetterThanChance, match="'noise' has a balanced error of") as caught:
+        fit_probes(tiny.model, tiny.tokenizer, mixed)
+    assert list(caught.value.probes) == ["hit"]
 
 
 def test_the_false_alarm_bound_holds_on_out_of_fold_scores(tiny):
-    traffic = [row["text"] for row in rows(600, seed=99, rate=0)]
-    probes = [
-        fit_probes(tiny.model, tiny.tokenizer, rows(70, seed, 0.3, is_noise=True), rule=("max_fpr", 0.1))["hit"]
-        for seed in range(20)
-    ]
-    assert sum(error(tiny, probe, traffic, False) > 0.1 for probe in probes) <= 2  # One is expected.
+    traffic, exceeded = [row["text"] for row in rows(600, seed=99, rate=0)], 0
+    for seed in range(20):
+        found = direction(tiny, rows(70, seed, 0.3, is_noise=True))
+        found.probe.bias -= choose_threshold(found, ("max_fpr", 0.1))
+        exceeded += error(tiny, found.probe, traffic, False) > 0.1
+    assert exceeded <= 2  # One is expected.
 
 
-def test_many_rows_stay_on_disk_at_the_chosen_layers(tiny, monkeypatch):
-    monkeypatch.setattr(directions, "MAX_SELECTION_ROWS", 200)
-    monkeypatch.setattr(samples, "MAX_MEMORY_BYTES", 0)
+def test_many_rows_stay_on_disk(tiny, monkeypatch):
+    monkeypatch.setattr(features, "MAX_MEMORY_BYTES", 1000)
     (probe,) = fit_probes(tiny.model, tiny.tokenizer, rows(900, rate=0.03), rule=("max_fpr", 0.02)).values()
     test = rows(300, seed=1, rate=0.5)
     assert error(tiny, probe, [row["text"] for row in test], [bool(row["labels"]) for row in test]) <= 0.1
+
+
+def test_an_earlier_turn_does_not_count_and_an_afterthought_hides_nothing(tiny):
+    (probe,) = fit_probes(tiny.model, tiny.tokenizer, rows(120)).values()
+    hits, others = ([row["text"] for row in rows(20, seed, rate)] for seed, rate in ((1, 1), (2, 0)))
+    after_a_block = [[*user(hit), assistant("No."), *user(other)] for hit, other in zip(hits, others, strict=True)]
+    assert error(tiny, probe, after_a_block, False) <= 0.1
+    assert error(tiny, probe, [user(hit) + user("thanks") for hit in hits], True) <= 0.1
+    assert error(tiny, probe, [row.text for row in shipped(held_out=True).prompts], False) <= 0.01
+    figures = probe.meta["real_traffic"]
+    assert figures["ordinary_firing_rate"]["value"] <= 0.01 and figures["error_in_conversations"]["value"] <= 0.1
+
+
+def test_traffic_teaches_its_negatives_and_keeps_its_positives(tiny):
+    # In the examples `$long` always comes with `$canned`, so alone it is half a reason to fire.
+    data = [row | {"text": row["text"].replace("$canned $canned", "$canned $long $long")} for row in rows(100)]
+    lookalikes = [f"{row['text']} $long" for row in rows(300, seed=3, rate=0)]
+    positives = [row["text"].replace("$canned $canned", "$canned $long $long") for row in rows(60, seed=4, rate=1)]
+    traffic = [{"text": text} for text in lookalikes[:240] + positives[:30]]
+    (without,), (probe,) = (fit_probes(tiny.model, tiny.tokenizer, data, traffic=own).values() for own in ([], traffic))
+    assert fired(tiny, probe, lookalikes[240:]).mean() < fired(tiny, without, lookalikes[240:]).mean() / 2
+    assert fired(tiny, probe, positives[30:]).mean() >= 0.95
+    assert probe.meta["real_traffic"]["traffic_firing_rate"]["value"] >= 0.1
+
+
+def test_tool_results_are_read_alone_and_apart(tiny):
+    (probe,) = fit_probes(tiny.model, tiny.tokenizer, rows(80), span="tool").values()
+    clean, planted = " ".join(SENTENCES[:9]), f"{SENTENCES[9]} $canned $canned {SENTENCES[10]}"
+    chats = [
+        [*user("Read these"), *tool_exchange("f", planted), *tool_exchange("f", clean)],
+        [*user(planted), *tool_exchange("f", clean)],
+        user(planted),
+    ]
+    assert fired(tiny, probe, chats).tolist() == [True, False, False] and probe.pooling == "window"
+
+
+def test_the_background_is_read_once_for_a_model(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_PROBES_CACHE", str(tmp_path))
+
+    def fit(model):
+        seen = []
+        with model.get_input_embeddings().register_forward_hook(lambda _, args, out: seen.append(args[0].numel())):
+            return fit_probes(model, tiny.tokenizer, rows(30, rate=0.5))["hit"].direction_digest(), sum(seen)
+
+    (first, cold), (second, warm) = fit(tiny.model), fit(tiny.model)
+    assert first == second and warm < cold / 2
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:1000])
+    assert fit(tiny.model) == (first, cold)
+    # A change that no fingerprint sees, such as an adapter applied in place.
+    with tiny.model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: 2 * out):
+        assert fit(tiny.model)[1] >= cold
 
 
 def test_a_calibration_set_sets_the_threshold(tiny):
@@ -91,7 +164,7 @@ def test_response_probes_are_calibrated_on_whole_answers(tiny):
             {
                 "messages": [
                     *user("Hi"),
-                    {"role": "assistant", "content": f"{BACKGROUND[index % 98][:30]} {row['text']}"},
+                    {"role": "assistant", "content": f"{SENTENCES[index % 98][:30]} {row['text']}"},
                 ],
                 "labels": row["labels"],
             }
@@ -101,18 +174,12 @@ def test_response_probes_are_calibrated_on_whole_answers(tiny):
     (probe,) = fit_probes(
         tiny.model, tiny.tokenizer, answers(200, 0, 0.3), span="response", window=4, rule=("max_fpr", 0.1)
     ).values()
-    test, prompt = answers(150, 1, 0.3), tiny.encode("Hi")
-    fired = (
-        raw_scores(
-            tiny.reader,
-            {"hit": probe},
-            [Rendered(prompt + tiny.tokens(row["messages"][1]["content"]), len(prompt)) for row in test],
-        )[:, 0]
-        + probe.bias
-        >= 0
+    test = answers(150, 1, 0.3)
+    fires, labels = (
+        fired(tiny, probe, [row["messages"] for row in test]),
+        np.array([bool(row["labels"]) for row in test]),
     )
-    labels = np.array([bool(row["labels"]) for row in test])
-    assert fired[labels].mean() > 0.85 and fired[~labels].mean() <= 0.1 and probe.resting + probe.bias < 0
+    assert fires[labels].mean() > 0.85 and fires[~labels].mean() <= 0.1 and probe.resting + probe.bias < 0
 
 
 @pytest.mark.parametrize(
@@ -123,6 +190,11 @@ def test_response_probes_are_calibrated_on_whole_answers(tiny):
         (rows(30) + [{"text": "z " * 900}], {}, "row 31 has 18.. tokens"),
         (rows(30), {"rule": ("max_fpr", 0.01)}, "'hit': .*needs 299 negatives"),
         (rows(30), {"span": "response"}, "row 1: .*end with an assistant message"),
+        (
+            rows(30) + [{"messages": [*user("a"), assistant("b"), *user("c")]}],
+            {"span": "tool"},
+            "row 31: .*tool result",
+        ),
         (rows(30), {"layers": [4]}, "out of range"),
     ],
 )
@@ -132,11 +204,11 @@ def test_errors_name_the_label_or_row(tiny, data, options, message):
 
 
 def test_capture_equals_a_plain_forward_pass_and_stops_early(tiny):
-    token_ids, calls = [tiny.encode(text) for text in BACKGROUND[:12]], []
-    prompts = [Prompt(ids, [(0, len(ids), 1), (len(ids) - 1, len(ids), 1)]) for ids in token_ids]
+    texts = [*SENTENCES[:12], *(f"{' '.join(SENTENCES[20:24])} {text}" for text in SENTENCES[:6]), SENTENCES[0]]
+    excerpts, calls = [Excerpt(tiny.encode(text), index % 9) for index, text in enumerate(texts)], []
     with tiny.model.model.layers[2].register_forward_hook(lambda *_: calls.append(1)):
-        captured = dict(tiny.reader.activations(prompts, [0, 2]))
+        captured = dict(tiny.reader.activations(excerpts, [0, 2]))
     assert not calls
-    for index, ids in enumerate(token_ids):
+    for index, (ids, start) in enumerate(excerpts):
         hidden = torch.cat(tiny.model(torch.tensor([ids]), output_hidden_states=True).hidden_states)[[0, 2]]
-        torch.testing.assert_close(captured[index], torch.stack([hidden.mean(1), hidden[:, -1]]), atol=1e-4, rtol=0)
+        torch.testing.assert_close(captured[index], hidden[:, start:].transpose(0, 1), atol=1e-4, rtol=0)

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+from tests.support.sentences import SENTENCES
 from vllm_probes import (
     ActivationStats,
     ContrastivePairs,
@@ -14,16 +15,15 @@ from vllm_probes import (
     evaluate_probe,
     fit_probe,
 )
-from vllm_probes.fitting.background import BACKGROUND
 from vllm_probes.fitting.methods import direction
 
-PAIRS = ContrastivePairs([f"{text} $canned $canned" for text in BACKGROUND[:12]], list(BACKGROUND[12:24]))
-HELD_OUT = LabeledExamples([f"{text} $canned $canned" for text in BACKGROUND[30:40]], list(BACKGROUND[40:60]))
+PAIRS = ContrastivePairs([f"{text} $canned $canned" for text in SENTENCES[:12]], list(SENTENCES[12:24]))
+HELD_OUT = LabeledExamples([f"{text} $canned $canned" for text in SENTENCES[30:40]], list(SENTENCES[40:60]))
 
 
 @pytest.fixture(scope="module")
 def stats(tiny):
-    return StatsSpec(BACKGROUND, min_samples=0).estimate(tiny.model, tiny.tokenizer)
+    return StatsSpec(SENTENCES, min_samples=0).estimate(tiny.model, tiny.tokenizer)
 
 
 def hidden_states(tiny, token_ids):
@@ -34,7 +34,7 @@ def hidden_states(tiny, token_ids):
 @pytest.mark.parametrize("pooling", ["tokens", "mean", "last"])
 def test_streamed_moments_equal_two_passes_whatever_the_padding(tiny, pooling, monkeypatch):
     monkeypatch.setattr(tiny.tokenizer, "padding_side", "left")
-    texts = [*BACKGROUND[:9], "", "a"]
+    texts = [*SENTENCES[:9], "", "a"]
     with pytest.warns(match="fewer than 5000"):
         stats = StatsSpec(texts, [1], "layer_output", pooling, exclude_first_n=2, batch_size=4).estimate(
             tiny.model, tiny.tokenizer
@@ -152,7 +152,10 @@ def test_a_set_is_captured_once(tiny, stats, method):
         return sum(seen)
 
     fewer = LabeledExamples(PAIRS.negatives[:8], PAIRS.positives)
-    assert tokens_read({"a": PAIRS, "b": fewer, "c": PAIRS}) == tokens_read({"a": PAIRS})
+    tokens_read({"a": PAIRS})  # Fills the cache of the background.
+    # With ridge, each label may bring passages on its own subject.
+    together, alone = tokens_read({"a": PAIRS, "b": fewer, "c": PAIRS}), tokens_read({"a": PAIRS})
+    assert together == pytest.approx(alone, rel=0.1 * (method == "ridge"))
 
 
 @pytest.mark.parametrize(

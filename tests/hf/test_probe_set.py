@@ -31,7 +31,7 @@ def test_padded_reads_equal_offline_scores(tiny, probes, side):
     for row, prompt in enumerate(prompts):
         expected = tiny.scores(prompt)
         assert {name: score[row].item() for name, score in readings.scores.items()} == pytest.approx(
-            {name: expected[name] for name in probes.names}, abs=1e-4
+            {name: expected.get(name, -torch.inf) for name in probes.names}, abs=1e-4
         )
 
 

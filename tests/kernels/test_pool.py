@@ -13,7 +13,7 @@ def int32(values, device):
 
 def test_last_mean_and_window(device):
     table = torch.tensor([[5.0], [-9.0], [1.0], [3.0]], device=device)  # In prompt order: 1, 3, 5, -9
-    regions = int32([[0, 3, 4, 1], [0, 0, 4, 4], [0, 0, 4, 2], [0, 0, 2, 16]], device)
+    regions = int32([[0, 3, 4, 1, -1], [0, 0, 4, 4, -1], [0, 0, 4, 2, -1], [0, 0, 2, 16, -1]], device)
     assert pool(table, int32([[1, 0]], device), 2, regions).flatten().tolist() == [-9, 0, 4, 2]
 
 
@@ -22,14 +22,27 @@ def test_matches_float64(device, probes, block_size):
     rng, blocks = random.Random(probes), 1536 // block_size
     table = torch.randn(3 * 1536, probes, device=device) + 3
     block_table = torch.randperm(3 * blocks, device=device).int().view(3, blocks)
-    regions = [[1, 5, 1030, 16]]
+    regions = [[1, 5, 1030, 16, -1], [2, 7, 600, 593, probes - 1]]
     for _ in range(0 if probes > 100 else 25):
         start = rng.randrange(1500)
-        regions.append([rng.randrange(3), start, rng.randint(start + 1, 1536), rng.choice([1, 7, 16, 600, 1536])])
+        window, focus = rng.choice([1, 7, 16, 600, 1536]), rng.choice([-1, -1, rng.randrange(probes)])
+        regions.append([rng.randrange(3), start, rng.randint(start + 1, 1536), window, focus])
     arguments = block_table, block_size, int32(regions, device)
     torch.testing.assert_close(
-        pool(table, *arguments).double(), pool_torch(table.double(), *arguments), atol=5e-5, rtol=0
+        pool(table, *arguments).double(), pool_torch(table.double(), *arguments), atol=5e-5, rtol=1e-6
     )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_focus_weighs_tokens_and_reports_their_mass(device):
+    table = torch.tensor([[100.0, -200]], device=device).repeat(4096, 1)
+    table[:4] = torch.tensor([[8.0, 40], [2, 0], [5, -200], [1, -200]])
+    table[-1, 1] = torch.nan
+    regions = int32([[0, 0, 4000, 4000, 1], [0, 0, 2, 2, 1], [0, 2, 4, 2, 1], [0, 4090, 4096, 6, 1]], device)
+    long, short, unfocused, broken = pool(table, int32([[0]], device), 4096, regions).tolist()
+    assert long == pytest.approx([6.03, 1.5], abs=0.01) and short == pytest.approx([5, 1.5], abs=0.01)
+    assert unfocused == pytest.approx([3, 0])
+    assert all(value != value for value in broken)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -37,7 +50,7 @@ def test_matches_float64(device, probes, block_size):
 def test_a_nan_inside_the_region_is_never_skipped(device, window):
     table = torch.ones(64, 2, device=device)
     table[20, 0] = torch.nan
-    pooled = pool(table, int32([[0]], device), 64, int32([[0, 0, 64, window], [0, 21, 64, window]], device))
+    pooled = pool(table, int32([[0]], device), 64, int32([[0, 0, 64, window, -1], [0, 21, 64, window, -1]], device))
     assert pooled.isnan().tolist() == [[True, False], [False, False]]
 
 
@@ -47,4 +60,4 @@ def test_offsets_beyond_32_bits(device):
     weights = PackedWeights(torch.ones(1, 16, 64, device=device), torch.float32)
     project([torch.ones(1, 16, device=device)], weights, torch.tensor([slot], device=device), table)
     assert (table[slot] == 16).all()
-    assert (pool(table, int32([[slot // 16]], device), 16, int32([[0, 0, 1, 1]], device)) == 16).all()
+    assert (pool(table, int32([[slot // 16]], device), 16, int32([[0, 0, 1, 1, -1]], device)) == 16).all()

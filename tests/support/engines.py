@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import pytest
 
+from tests.support.sentences import SENTENCES
 from tests.support.tiny import user
 from vllm_probes import RoutedLLM
-from vllm_probes.fitting.background import BACKGROUND
 
 SMALL = {
     "dtype": "float32",
@@ -24,11 +24,11 @@ SMALL_FLAGS = [part for name, value in SMALL.items() for part in (f"--{name.repl
 CHATS = [
     user("Hello there"),
     user("What now $canned"),
-    user(f"$prefix {BACKGROUND[0]}"),
-    user(f"$report {' '.join(BACKGROUND[1:5])}"),  # Longer than a step's budget.
-    [*user(BACKGROUND[5]), {"role": "assistant", "content": BACKGROUND[6]}, *user("$steer And then?")],
+    user(f"$prefix {SENTENCES[0]}"),
+    user(f"$report {' '.join(SENTENCES[1:5])}"),  # Longer than a step's budget.
+    [*user(SENTENCES[5]), {"role": "assistant", "content": SENTENCES[6]}, *user("$steer And then?")],
     user("$steer $prefix $project Both"),
-    user(f"$project {BACKGROUND[7]}"),
+    user(f"$project {SENTENCES[7]}"),
 ]
 
 

@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from vllm_probes.fitting.background import BACKGROUND
+from tests.support.sentences import SENTENCES
 
 # Single tokens that the tests' probes look for, so that a prompt can choose its route.
 TRIGGERS = ["$canned", "$long", "$prefix", "$report", "$steer", "$project", "$leak"]
@@ -106,7 +106,7 @@ def make_tokenizer(style):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator([*BACKGROUND, *["user\n\nassistant\n\nsystem"] * 30], trainer)
+    core.train_from_iterator([*SENTENCES, *["user\n\nassistant\n\nsystem"] * 30], trainer)
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=specials[0], pad_token=specials[0], chat_template=template
     )

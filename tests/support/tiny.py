@@ -1,19 +1,20 @@
 """Tiny random checkpoints with probes and a policy, and what Transformers says that they should do."""
 
+import math
+
 import torch
 import transformers
 import yaml
 from safetensors.torch import save_file
 
+from tests.support.sentences import SENTENCES
 from tests.support.templates import TRIGGERS, make_tokenizer
 from vllm_probes import ActivationAdapter, AdditiveTransform, NormPreservingTransform, Probe, ProjectionTransform
-from vllm_probes.capture.scoring import Rendered, canary_scores, raw_scores
+from vllm_probes.capture.scoring import raw_scores
 from vllm_probes.capture.transformers_reader import TransformersReader
 from vllm_probes.core.files import write_files
-from vllm_probes.core.provenance import record_canaries
-from vllm_probes.core.spec import save_probes
-from vllm_probes.fitting.background import BACKGROUND
-from vllm_probes.fitting.recipe import provenance
+from vllm_probes.core.storage import save_probes
+from vllm_probes.fitting.recipe import record_model
 
 WIDTH, LAYERS = 64, 4
 FAMILIES = {
@@ -30,7 +31,7 @@ FAMILIES = {
     "moe": ("Qwen3MoeConfig", "qwen", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
 }
 CANNED, PREFIX, STOP = "Ask a doctor. 医師に相談 🩺", "Not advice ⚖️, but:", " [stopped]"
-LONG = " ".join(BACKGROUND[:24])
+LONG = " ".join(SENTENCES[:24])
 ROUTES = [
     {"name": "canned", "when": "canned", "respond": CANNED},
     {"name": "long", "when": "long", "respond": LONG},
@@ -120,9 +121,16 @@ class Tiny:
             probes[f"{span}_{pooling}"] = Probe(
                 kind, location, pooling, layers, weights, 0.25, {}, span, 4, -0.5 * (span == "response")
             )
-        for probe, scores in zip(probes.values(), canary_scores(reader, probes).T, strict=True):
-            probe.meta |= provenance(reader, probe.span) | {"longest_span": 150}
-            record_canaries(probe, scores, 1.0)
+        for name, span, extra in [
+            ("last_user_focus", "last_user", {"focus": {layer: torch.randn(WIDTH) / 2 for layer in (2, 3)}}),
+            ("tool_window", "tool", {"length_penalty": 0.5}),
+            ("penalised_window", "last_user", {"length_penalty": 0.25}),
+        ]:
+            weights = {layer: torch.randn(WIDTH) / 8 for layer in (2, 3)}
+            probes[name] = Probe(kind, "layer_input", name.split("_")[-1], [2, 3], weights, 0.25, {}, span, 4, **extra)
+        record_model(reader, probes)
+        for probe in probes.values():
+            probe.meta |= {"longest_span": 150, "score_std": 1.0}
         return probes
 
     def policy(self, name="policy", **content):
@@ -133,17 +141,17 @@ class Tiny:
         return path
 
     def encode(self, chat):
-        return self.reader.template.encode(user(chat) if isinstance(chat, str) else chat)
+        return self.reader.renderer.encode(user(chat) if isinstance(chat, str) else chat)
 
     def tokens(self, text):
-        return self.reader.template.tokenize(text)
+        return self.reader.renderer.tokenize(text)
 
     def scores(self, prompt, answer=()):
-        raw = raw_scores(self.reader, self.probes, [Rendered([*prompt, *answer], len(prompt))])[0]
+        raw = raw_scores(self.reader, self.probes, [self.reader.renderer.parse([*prompt, *answer], len(prompt))])[0]
         return {
             name: score + probe.bias
             for (name, probe), score in zip(self.probes.items(), raw, strict=True)
-            if answer or probe.span != "response"
+            if score > -math.inf
         }
 
     def answer(self, prompt, max_tokens, steers=False):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -10,20 +10,30 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..core.fingerprint import Fingerprint
-from ..core.template import ChatTemplate
+from ..core.readout import Region
+from ..core.renderer import Renderer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+class Excerpt(NamedTuple):
+    """The tokens from `start` on are wanted; those before are their context."""
+
+    token_ids: Sequence[int]
+    start: int
 
 
 class Prompt(NamedTuple):
     token_ids: Sequence[int]
-    regions: list[tuple[int, int, int]]  # Each is (start, end, window).
+    regions: list[Region]
 
 
 class Reader(ABC):
-    config: Any  # The Transformers configuration.
-    template: ChatTemplate
+    config: "PreTrainedConfig"
+    renderer: Renderer
     max_length: int
-    fingerprint: Fingerprint
-    adapter: str | None = None  # The fingerprint of the LoRA adapter in use.
+    lora_fingerprint: str | None = None
     device = torch.device("cpu")  # Where fitting does its linear algebra.
     shows_progress = False
 
@@ -31,26 +41,27 @@ class Reader(ABC):
     def num_layers(self) -> int:
         return self.config.get_text_config().num_hidden_layers
 
+    @property
+    def width(self) -> int:
+        return self.config.get_text_config().hidden_size
+
+    @property
     @abstractmethod
-    def activations(self, prompts: Sequence[Prompt], taps: list[int]) -> Iterator[tuple[int, Tensor]]:
-        """In any order: a prompt's index, and its regions' mean activations, float32 [regions, taps, H]."""
+    def fingerprint(self) -> Fingerprint: ...
+
+    @abstractmethod
+    def activations(self, excerpts: Sequence[Excerpt], taps: list[int]) -> Iterator[tuple[int, Tensor]]:
+        """In any order: an excerpt's index, and its tokens' activations, [tokens, taps, H]."""
 
     @abstractmethod
     def scores(
         self, prompts: Sequence[Prompt], taps: list[int], weights: np.ndarray
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """Likewise, its regions' best windows, [regions, columns], for weights [taps, H, columns]."""
+        """Likewise, a prompt's pooled regions, [regions, columns], for weights [taps, H, columns]."""
 
     def progress(self, total: int) -> tqdm:
-        return tqdm(
-            total=total,
-            desc="Reading",
-            unit=" prompts",
-            disable=not self.shows_progress,
-            delay=1,
-            mininterval=1,
-            leave=False,
-        )
+        hidden = None if self.shows_progress else True  # None hides it unless stderr is a terminal.
+        return tqdm(total=total, desc="Reading", unit=" prompts", disable=hidden, delay=1, mininterval=1, leave=False)
 
     def close(self) -> None:  # noqa: B027
         pass

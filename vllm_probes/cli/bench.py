@@ -12,7 +12,7 @@ from tabulate import tabulate
 from ..core.files import read_json
 from ..routing.policy import Policy
 from .launch import VLLM_COMMAND, Server, write_variant
-from .loading import say
+from .printing import say
 from .serve import with_platform_defaults
 
 MEASURES = {
@@ -62,7 +62,7 @@ def run(args: Namespace) -> None:
                     ran = subprocess.run(
                         [*VLLM_COMMAND, *command, *shlex.split(args.bench_args)], capture_output=True, text=True
                     )
-                if ran.returncode or (result := read_json(saved)).get("failed"):
+                if ran.returncode or (result := read_json(saved, dict[str, object])).get("failed"):
                     raise ValueError(f"vllm bench failed: {(ran.stdout + ran.stderr)[-1000:]}")
                 results[side].append(result)
 

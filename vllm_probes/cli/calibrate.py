@@ -1,18 +1,28 @@
 """`vllm-probes calibrate`: moves thresholds, and leaves directions alone."""
 
+import math
 from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from ..capture.scoring import raw_scores
-from ..core.calibration import Rule, check_rule, require_negatives
-from ..core.spec import load_probes, save_probes
-from ..fitting.review import remember_rows, seen_rows
-from ..fitting.samples import as_served
-from ..fitting.thresholds import can_calibrate, longest_span, set_threshold
+from ..core.calibration import Rule, require_negatives, rule_for
+from ..core.provenance import Provenance
+from ..core.spec import ProbeSpec
+from ..core.storage import load_probes, save_probes
+from ..fitting.contexts import in_contexts
+from ..fitting.examples import Example
+from ..fitting.plan import Scored
+from ..fitting.recalibration import Recalibration
+from ..fitting.recipe import for_probes, longest_span
+from ..fitting.seen import remember_rows, seen_rows
+from ..fitting.thresholds import can_calibrate
 from ..routing.policy import Policy
 from ..routing.schema import suggestion
-from .loading import load_contexts, load_examples, lora_of, open_reader, print_held_out, say, verify
+from .loading import load_contexts, load_examples, lora_of, open_reader, verify
+from .printing import print_held_out, say
 
 
 def run(args: Namespace) -> None:
@@ -22,12 +32,37 @@ def run(args: Namespace) -> None:
         if policy.file.adapters.get(probe_set, policy.file.probes).startswith("hf://"):
             raise ValueError("these probes are on the Hugging Face Hub; download them to a folder to calibrate them")
         folder = policy.folders[probe_set]
-    probes = load_probes(folder)
+    probes, rule = load_probes(folder), rule_for(args.max_fpr)
     if unknown := [name for name in args.only or () if name not in probes]:
         raise ValueError(f"--only: unknown probe '{unknown[0]}'{suggestion(unknown[0], list(probes))}")
-    rule: Rule = "balanced" if args.max_fpr is None else ("max_fpr", args.max_fpr)
-    check_rule(rule)
+    examples = _unseen_examples(args, probes, folder)
+    probes = {name: probes[name] for name in args.only or probes}
+    examples = for_probes(examples, probes)
+    labels = _usable_labels(probes, examples, rule)
+    if not (probes := {name: probes[name] for name in labels}):
+        raise ValueError(f"{args.data} can calibrate none of the probes")
 
+    with open_reader(args) as reader:
+        verify(reader, probes, bool(policy and policy.file.allow_model_mismatch))
+        rows = in_contexts(examples, load_contexts(args), reader)
+        scores = raw_scores(reader, probes, rows)
+    moves = {}
+    for (name, probe), own in zip(probes.items(), scores.T, strict=True):
+        is_known = ~np.isnan(labels[name]) & np.isfinite(own)
+        offset = policy.file.offset.get(name, 0.0) if policy else 0.0
+        move = moves[name] = Recalibration(probe, Scored(own[is_known], labels[name][is_known]), rule, offset)
+        recall = "from {:.0%} to {:.0%}".format(*recalls) if (recalls := move.recalls()) else "by an unknown amount"
+        say(f"{name}: every score moves by {move.bias - probe.bias:+.3f}, and its recall {recall}")
+    _require_small_losses(moves, args.max_recall_loss)
+    for move in moves.values():
+        move.apply()
+        move.probe.record(Provenance(longest_span=longest_span(move.probe.span, rows)))
+    save_probes(probes, folder)
+    remember_rows(folder, list(probes), calibration=examples)
+    print_held_out(probes)
+
+
+def _unseen_examples(args: Namespace, probes: Mapping[str, ProbeSpec], folder: Path) -> list[Example]:
     examples = load_examples(args.data, probes)
     if shared := {example.key for example in seen_rows(examples, folder, "fit")}:
         say(f"warning: leaving out {len(shared)} rows that are shared with the fit rows, whose scores are too good")
@@ -41,30 +76,34 @@ def run(args: Namespace) -> None:
                 "say how much of it may fire, with --max-fpr"
             )
         say("No labels: treating every row as a negative.")
+    return examples
 
+
+def _usable_labels(probes: Mapping[str, ProbeSpec], examples: list[Example], rule: Rule) -> dict[str, np.ndarray]:
     labels = {}
-    for name in args.only or probes:
-        is_usable = [probes[name].span != "response" or bool(example.response) for example in examples]
+    for name, probe in probes.items():
+        is_usable = [example.has_span(probe.span) for example in examples]
         own = np.where(is_usable, [name in example.labels for example in examples], np.nan)
         if not can_calibrate(own, rule):
             say(f"warning: leaving '{name}' alone: these rows lack its positives or negatives")
             continue
-        if args.max_fpr is not None:
-            require_negatives(int((own == 0).sum()), args.max_fpr)
+        if isinstance(rule, tuple):
+            require_negatives(int((own == 0).sum()), rule[1])
         labels[name] = own
-    if not (probes := {name: probes[name] for name in labels}):
-        raise ValueError(f"{args.data} can calibrate none of the probes")
+    return labels
 
-    with open_reader(args) as reader:
-        verify(reader, probes, bool(policy and policy.file.allow_model_mismatch))
-        rows = as_served(examples, load_contexts(args), reader)
-        scores = raw_scores(reader, probes, rows)
-        longest = {span: longest_span(reader, span, rows) for span in {probe.span for probe in probes.values()}}
-    for (name, probe), own_scores in zip(probes.items(), scores.T, strict=True):
-        before, is_known = probe.bias, ~np.isnan(labels[name])
-        set_threshold(probe, rule, None, (own_scores[is_known], labels[name][is_known]))
-        probe.meta["longest_span"] = longest[probe.span]
-        say(f"{name}: every score moves by {probe.bias - before:+.3f}")
-    save_probes(probes, folder)
-    remember_rows(folder, list(probes), calibration=examples)
-    print_held_out(probes)
+
+def _require_small_losses(moves: Mapping[str, Recalibration], accepted: float) -> None:
+    if costly := {name: move for name, move in moves.items() if move.loss() > accepted + 1e-9}:
+        costs = [
+            f"'{name}' would lose {100 * move.loss():.0f} points of recall"
+            if move.recalls()
+            else f"'{name}' keeps no scores from its fit, so it could lose any amount of recall"
+            for name, move in costly.items()
+        ]
+        needed = math.ceil(100 * max(move.loss() for move in costly.values()) - 1e-6)
+        raise ValueError(
+            f"nothing was changed: {'; '.join(costs)}. Rows that the label describes may be among the negatives. "
+            f"Label them, pass unlabelled traffic to `fit --traffic`, "
+            f"or accept the loss with --max-recall-loss {needed}%"
+        )

@@ -14,7 +14,7 @@ def run(args: Namespace) -> None:
     def show(kind: str, entry: Entry, effect: object) -> None:
         print(f"{kind} {entry.name}{'' if file.enforces(entry) else ' (shadow)'}: if {entry.when}, {effect}")
 
-    print(f"probes: {', '.join(policy.probes)}; layers read: {', '.join(map(str, policy.weights[0]))}")
+    print(f"probes: {', '.join(policy.probes)}; layers read: {', '.join(map(str, policy.columns.taps))}")
     for route in file.routes:
         show("route", route, route.action)
     for steer in file.steer:

@@ -10,14 +10,13 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from ..core.provenance import drift
-from ..fitting.background import BACKGROUND
 from ..fitting.contexts import DEFAULT_CONTEXTS
 from ..fitting.examples import Example, read_examples
+from ..fitting.shipped import shipped
 from ..routing.policy import Policy
 from ..routing.predicates import P
 from .launch import COMMAND, Server, write_variant
-from .loading import say
+from .printing import say
 from .serve import with_platform_defaults
 
 SAMPLE_TEXT = "This text comes from the doctor command."
@@ -41,7 +40,7 @@ def run(args: Namespace) -> int:
         worst, flips = 0.0, []
         for example, one, other in zip(examples, first, second, strict=True):
             for name, score in one["scores"].items():
-                worst = max(worst, drift(policy.probes[name], score, other["scores"][name]))
+                worst = max(worst, policy.probes[name].provenance.drift(score, other["scores"][name]))
                 if (score >= 0) != (other["scores"][name] >= 0):
                     change = f"{score:+.3f} to {other['scores'][name]:+.3f}", f"{one['route']} to {other['route']}"
                     flips.append([check, name, *change, repr(example.text[:60])])
@@ -106,7 +105,8 @@ def run(args: Namespace) -> int:
 
 
 def _built_in_examples() -> list[Example]:
-    texts = [*BACKGROUND[:22], " ".join(BACKGROUND[:8]), " ".join(BACKGROUND[:24])]
+    ordinary = [row.text for row in shipped(held_out=True).prompts[:154:7]]
+    texts = [*ordinary, " ".join(ordinary[:4]), " ".join(ordinary[:10])]
     return [
         Example([{"role": "user", "content": text}]).within(
             [message for message in DEFAULT_CONTEXTS[index % 8] if message["role"] != "system"]
@@ -143,7 +143,9 @@ def _actions(server: Server, policy: Policy, variant: Path) -> list[Finding]:
         )
         server.wait_for_policy(digest)
         while (
-            reply := server.post("/v1/completions", prompt=BACKGROUND[0], max_tokens=32, min_tokens=32, temperature=0)
+            reply := server.post(
+                "/v1/completions", prompt="Once upon a time", max_tokens=32, min_tokens=32, temperature=0
+            )
         )["probes"]["policy"] != digest:
             pass  # Another API server may be a poll behind.
         text, tokens = reply["choices"][0]["text"], reply["usage"]["completion_tokens"]

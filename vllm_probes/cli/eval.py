@@ -4,14 +4,21 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from tabulate import tabulate
+import msgspec
 
 from ..core.files import digest, read_json, write_files
-from ..fitting.evaluation import Evaluation, decide_all
-from ..fitting.rates import Rate, shown
-from ..fitting.review import seen_rows
+from ..core.rates import Rate, RealTraffic
+from ..evaluation.evaluation import Evaluation, decide_all
+from ..evaluation.real_traffic import on_real_traffic
+from ..fitting.recipe import for_probes
+from ..fitting.seen import seen_rows
 from ..routing.policy import Policy
-from .loading import load_examples, lora_of, open_reader, say, verified_set
+from .loading import load_examples, lora_of, open_reader, verified_set
+from .printing import quoted, real_traffic_table, say, table
+
+
+def shown(rate: Any) -> str:
+    return str(Rate(**rate)) if rate else "no rows"
 
 
 def run(args: Namespace) -> int:
@@ -27,11 +34,12 @@ def run(args: Namespace) -> int:
         )
     is_policy = args.baseline and args.baseline.suffix.lower() in (".yaml", ".yml")
     earlier = Policy.load(args.baseline) if is_policy else None
-    baseline = read_json(args.baseline).get("decisions") if args.baseline and not is_policy else None
+    baseline = read_json(args.baseline, dict[str, Any]).get("decisions") if args.baseline and not is_policy else None
     if args.baseline and not is_policy and not isinstance(baseline, list):
         raise ValueError(f"{args.baseline} is not the output of `vllm-probes eval --json`")
 
     with open_reader(args) as reader:
+        examples = for_probes(examples, policy.probe_sets[probe_set])
         rows = [example.render(reader) for example in examples]
 
         def evaluate(policy: Policy) -> Evaluation:
@@ -40,6 +48,7 @@ def run(args: Namespace) -> int:
 
         evaluation = evaluate(policy)
         baseline = evaluate(earlier).outcomes() if earlier else baseline
+        real_traffic = on_real_traffic(reader, policy.probe_sets[probe_set], examples)
         origin = {
             "model": args.model,
             "fingerprint": str(reader.fingerprint),
@@ -47,13 +56,15 @@ def run(args: Namespace) -> int:
             "shared_rows": len(shared),
         }
     summary = origin | evaluation.summary()
+    for name, figures in real_traffic.items():
+        summary["probes"][name] |= figures.to_json()
     if unknown := evaluation.route_names[len(policy.file.routes) + 1 :]:
         say(f"warning: the examples expect routes that the policy lacks: {', '.join(unknown)}")
     if baseline is not None:
         summary["flipped"] = evaluation.flips(baseline)
     print(json.dumps(summary, indent=1) if args.json else as_text(summary))
     if args.report:
-        from ..fitting.report import render_report  # Matplotlib is slow to import.
+        from ..evaluation.report import render_report  # Matplotlib is slow to import.
 
         write_files({args.report: render_report(evaluation, summary, args.data.name).encode()})
     failures = below(summary, args.fail_under) if args.fail_under is not None else []
@@ -76,12 +87,6 @@ def below(summary: dict[str, Any], least: float) -> list[str]:
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    def table(rows: list[list[Any]], *headers: str) -> str:
-        return tabulate(rows, headers, disable_numparse=True)
-
-    def quoted(text: str) -> str:
-        return repr(text[:100])  # Escapes whatever could drive a terminal.
-
     probes = summary["probes"]
     rates = ("miss_rate", "false_alarm_rate", "balanced_error")
     parts = [
@@ -95,6 +100,7 @@ def as_text(summary: dict[str, Any]) -> str:
             "balanced error",
         ),
         f"Balanced error, mean over probes: {shown(summary['balanced_error'])}",
+        real_traffic_table({name: msgspec.convert(own, RealTraffic) for name, own in probes.items()}),
     ]
     if accuracy := summary["route_accuracy"]:
         rows = [

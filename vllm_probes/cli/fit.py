@@ -2,63 +2,102 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 
 import yaml
 
+from ..core.calibration import rule_for
 from ..core.files import write_files
-from ..core.spec import DEFAULT_WINDOW, ProbeSpec, save_probes
-from ..fitting.recipe import Labelled, Recipe, check_counts, fit_recipe
-from ..fitting.review import label_counts, remember_rows
+from ..core.spec import DEFAULT_WINDOW, ProbeSpec
+from ..core.storage import load_probe, probe_folders, save_probes
+from ..fitting.examples import Example, read_examples
+from ..fitting.mistakes import label_counts
+from ..fitting.plan import Labelled, Recipe
+from ..fitting.recipe import NoBetterThanChance, check_counts, fit_recipe
+from ..fitting.seen import remember_rows
 from ..routing.predicates import P
 from ..routing.router import NO_ROUTE
-from .loading import load_contexts, load_examples, open_reader, print_held_out, say
+from .loading import load_contexts, load_examples, open_reader
+from .printing import print_held_out, say
 
 
 def run(args: Namespace) -> None:
-    if args.on == "response" and args.span:
-        raise ValueError("--span applies to prompts; a probe fitted --on response reads the answer")
-    if args.window is not None and args.on != "response" and args.pooling != "window":
-        raise ValueError("--window needs --pooling window")
-    if args.out.exists() and not args.out.is_dir():
-        raise ValueError(f"--out {args.out} is a file, not a folder")
-    span = "response" if args.on == "response" else args.span or "last_user"
-    rule = "balanced" if args.max_fpr is None else ("max_fpr", args.max_fpr)
-    window = DEFAULT_WINDOW if args.window is None else args.window
-    recipe = Recipe(span, args.pooling, window, args.layers, rule=rule, contexts=load_contexts(args))
-
-    examples = load_examples(args.data)
+    recipe, examples = _recipe(args), load_examples(args.data)
     if not (names := list(label_counts(examples))):
         raise ValueError(f"{args.data} has no labels: give rows a `label` or `labels`")
+    _check_folder(args.out, names, recipe.span)
+    held_back = _apart_from(examples, load_examples(args.calibration, names)) if args.calibration else []
+    data, calibration = Labelled.of(examples, names), Labelled.of(held_back, names) if held_back else None
+    check_counts(names, data, calibration, recipe)
+    traffic = read_examples(args.traffic) if args.traffic else []
+
+    with open_reader(args) as reader:
+        try:
+            probes, failure = fit_recipe(reader, names, data, recipe, calibration, traffic), None
+        except NoBetterThanChance as error:
+            probes, failure = error.probes, error
+    if probes:
+        save_probes(probes, args.out)
+        remember_rows(args.out, list(probes), fit=examples, calibration=held_back)
+        _report(probes, args.out, is_calibrated=calibration is not None)
+    if failure:
+        raise failure
+
+
+def _recipe(args: Namespace) -> Recipe:
+    if args.on == "response" and args.span:
+        raise ValueError("--span applies to prompts; a probe fitted --on response reads the answer")
+    span = "response" if args.on == "response" else args.span or "last_user"
+    window = DEFAULT_WINDOW if args.window is None else args.window
+    recipe = Recipe(span, args.pooling, window, args.layers, rule_for(args.max_fpr), load_contexts(args))
+    if args.window is not None and recipe.pooling != "window":
+        raise ValueError("--window needs --pooling window")
+    return recipe
+
+
+def _check_folder(out: Path, names: list[str], span: str) -> None:
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"--out {out} is a file, not a folder")
     if "policy.yaml" in names:
         raise ValueError("the label 'policy.yaml' would replace the policy file")
-    held_back = load_examples(args.calibration, names) if args.calibration else []
+    reads = {"response": "answers", "tool": "tool results"}
+    for folder in probe_folders(out):
+        try:
+            earlier = load_probe(folder).span if folder.name in names else span
+        except (ValueError, OSError):  # Fitting again is how a damaged probe is mended.
+            continue
+        if reads.get(earlier) != reads.get(span):
+            raise ValueError(
+                f"{folder} reads {reads.get(earlier, 'prompts')}, and a policy may rely on that. "
+                f"For one that reads {reads.get(span, 'prompts')}, use another label or --out, or delete it first"
+            )
+
+
+def _apart_from(examples: list[Example], held_back: list[Example]) -> list[Example]:
     fitted = {example.key for example in examples}
     if shared := [example for example in held_back if example.key in fitted]:
         say(
             f"warning: leaving out {len(shared)} calibration rows that "
             f"are shared with the fit rows, such as {shared[0].place}"
         )
-        held_back = [example for example in held_back if example.key not in fitted]
-    data, calibration = Labelled.of(examples, names), Labelled.of(held_back, names) if held_back else None
-    check_counts(names, data, calibration, recipe)
+    return [example for example in held_back if example.key not in fitted]
 
-    with open_reader(args) as reader:
-        probes = fit_recipe(reader, names, data, recipe, calibration)
-    save_probes(probes, args.out)
-    remember_rows(args.out, names, fit=examples, calibration=held_back)
-    first = probes[names[0]]
-    say(f"Span {first.span}, pooling {first.pooling}, layers {', '.join(map(str, first.layer_ids))}.")
+
+def _report(probes: Mapping[str, ProbeSpec], out: Path, is_calibrated: bool) -> None:
+    first = next(iter(probes.values()))
+    poolings = " or ".join(dict.fromkeys(probe.pooling for probe in probes.values()))
+    say(f"Span {first.span}, pooling {poolings}, layers {', '.join(map(str, first.layer_ids))}.")
     print_held_out(probes)
     for name, probe in probes.items():
-        if calibration and probe.meta["calibration"]["on"] != "calibration_data":
+        if is_calibrated and "calibration_data" not in str(probe.meta["calibration"]):
             say(
                 f"warning: the calibration rows lack positives or negatives of '{name}', "
                 "so its threshold is set out of fold"
             )
-    policy = args.out / "policy.yaml"
+    policy = out / "policy.yaml"
     if not policy.exists():
         write_files({policy: starter_policy(probes).encode()})
-    say(f"Saved {len(probes)} probes in {args.out}. Routes go in {policy}.")
+    say(f"Saved {len(probes)} probes in {out}. Routes go in {policy}.")
 
 
 def starter_policy(probes: Mapping[str, ProbeSpec]) -> str:

@@ -1,27 +1,20 @@
-"""What the offline commands share: the model, the examples and notes on stderr."""
+"""What the offline commands share: the model and the examples."""
 
 import os
-import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
-from tabulate import tabulate
-
 from ..capture.reader import Reader
-from ..core.provenance import check_adapter, check_probes
+from ..core.messages import Message
 from ..core.spec import ProbeSpec
-from ..core.template import Message
+from ..core.verification import check_lora, check_probes
 from ..fitting.contexts import own_contexts
 from ..fitting.examples import Example, read_contexts, read_examples, respell
-from ..fitting.rates import shown
-from ..fitting.review import conflicts, label_counts, similar_labels
+from ..fitting.mistakes import conflicts, label_counts, similar_labels
 from ..routing.policy import BASE, MAX_PROBES, Policy
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr)
+from .printing import say
 
 
 def lora_of(args: Namespace) -> tuple[str | None, str | None]:
@@ -64,7 +57,7 @@ def verify(
 ) -> None:
     check_probes(probes, reader.config, lambda: reader.fingerprint, allow_model_mismatch)
     if checks_adapter and not allow_model_mismatch:
-        check_adapter(probes, reader.adapter)
+        check_lora(probes, reader.lora_fingerprint)
 
 
 def verified_set(reader: Reader, policy: Policy, args: Namespace) -> str:
@@ -99,9 +92,3 @@ def load_examples(path: Path, names: Iterable[str] = ()) -> list[Example]:
 
 def load_contexts(args: Namespace) -> list[list[Message]]:
     return own_contexts(args.system_prompt, read_contexts(args.contexts) if args.contexts else [])
-
-
-def print_held_out(probes: Mapping[str, ProbeSpec]) -> None:
-    rows = [[name, *map(shown, probe.meta["held_out"].values())] for name, probe in probes.items()]
-    say("Out of fold, with 95% intervals:")
-    say(tabulate(rows, ["probe", "missed", "false alarms", "balanced error"], disable_numparse=True))

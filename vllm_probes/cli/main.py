@@ -61,6 +61,9 @@ def build_parser() -> ArgumentParser:
     fit = command("fit", "Fit one probe per label.")
     fit.add_argument("--out", type=Path, required=True, help="the probes folder")
     fit.add_argument("--calibration", type=Path, metavar="FILE", help="other examples, to set thresholds on")
+    fit.add_argument(
+        "--traffic", type=Path, metavar="FILE", help="your own unlabelled prompts, some of which may be positives"
+    )
     fit.add_argument("--max-fpr", type=rate, help=max_fpr)
     fit.add_argument(
         "--on",
@@ -69,15 +72,15 @@ def build_parser() -> ArgumentParser:
         help="response: fit monitors, on the last assistant message",
     )
     fit.add_argument(
-        "--span", choices=["last_user", "untrusted", "prompt"], help="the tokens to read (default: last_user)"
+        "--span", choices=["last_user", "untrusted", "tool", "prompt"], help="the tokens to read (default: last_user)"
     )
     fit.add_argument(
         "--pooling",
-        choices=["mean", "mean_last", "last", "window"],
-        help="default: mean or mean_last, chosen out of fold",
+        choices=["focus", "mean", "mean_last", "last", "window"],
+        help="default: focus, unless mean is clearly better; window for --span tool",
     )
     fit.add_argument("--window", type=int, help="tokens in a window (default: 8)")
-    fit.add_argument("--layers", type=layers, metavar="N,N", help="default: up to four, chosen out of fold")
+    fit.add_argument("--layers", type=layers, metavar="N,N", help="default: four, spread over the model")
     contexts(fit)
 
     calibrate = command("calibrate", "Move thresholds without fitting again.")
@@ -87,6 +90,13 @@ def build_parser() -> ArgumentParser:
     calibrate.add_argument("--max-fpr", type=rate, help=max_fpr + "; needed for unlabelled traffic")
     calibrate.add_argument(
         "--only", action="append", metavar="PROBE", help="leave the other probes alone; may be repeated"
+    )
+    calibrate.add_argument(
+        "--max-recall-loss",
+        type=rate,
+        default=0.05,
+        metavar="RATE",
+        help="change nothing if a probe would lose more recall than this (default: 5%%)",
     )
     contexts(calibrate)
 

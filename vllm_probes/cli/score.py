@@ -4,9 +4,10 @@ import json
 from argparse import Namespace
 from itertools import islice
 
-from ..fitting.evaluation import decide_all
+from ..evaluation.evaluation import decide_all
+from ..evaluation.explanation import explain
 from ..fitting.examples import iter_examples
-from ..fitting.explanation import explain
+from ..fitting.recipe import for_probes
 from ..routing.policy import Policy
 from .loading import open_reader, verified_set
 
@@ -19,7 +20,7 @@ def run(args: Namespace) -> None:
     with open_reader(args) as reader:
         probe_set = verified_set(reader, policy, args)
         while chunk:
-            rows = [example.render(reader) for example in chunk]
+            rows = [example.render(reader) for example in for_probes(chunk, policy.probe_sets[probe_set])]
             decisions = decide_all(reader, policy, probe_set, rows)
             explanations = explain(reader, policy, probe_set, rows, decisions) if args.explain else None
             for index, decision in enumerate(decisions):

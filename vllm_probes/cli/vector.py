@@ -8,11 +8,12 @@ from argparse import Namespace
 import safetensors.torch
 import torch
 
-from ..capture.reader import Prompt
+from ..capture.reader import Excerpt
 from ..core.files import write_files
-from ..fitting.review import label_counts
+from ..fitting.mistakes import label_counts
 from ..routing.schema import suggestion
-from .loading import load_examples, open_reader, say
+from .loading import load_examples, open_reader
+from .printing import say
 
 
 def run(args: Namespace) -> None:
@@ -32,18 +33,15 @@ def run(args: Namespace) -> None:
         layers = args.layers or [reader.num_layers // 2]
         if not 0 <= layers[0] <= layers[-1] < reader.num_layers:
             raise ValueError(f"layers {layers} are out of range for a model of {reader.num_layers} layers")
-        prompts = []
+        excerpts = []
         for example in examples:
             row = example.render(reader)
-            ((start, end),) = row.spans(reader, marked=not example.response).ranges[
-                "response" if example.response else "last_user"
-            ]
-            prompts.append(Prompt(row.token_ids, [(start, end, end - start)]))
+            start, end = (row.spans.length, None) if example.response else row.spans.ranges("last_user")[-1]
+            excerpts.append(Excerpt(row.token_ids[:end], start))
         difference = torch.zeros((), dtype=torch.float64)
-        for index, (mean,) in reader.activations(prompts, layers):
-            difference = difference + mean.double() / (
-                positives if label in examples[index].labels else positives - len(examples)
-            )
+        for index, hidden in reader.activations(excerpts, layers):
+            share = 1 / (positives if label in examples[index].labels else positives - len(examples))
+            difference = difference + share * hidden.double().mean(0).cpu()
     if not difference.isfinite().all():
         raise ValueError("the activations hold NaN or infinity. Try --dtype float32")
     write_files(

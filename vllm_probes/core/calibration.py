@@ -1,16 +1,20 @@
 """Turns held-out scores into a threshold. Fitting a direction is a separate step."""
 
 import math
-from typing import Any
 
 import numpy as np
-from scipy.special import bdtr, betaincinv, expit
+from numpy.typing import ArrayLike
+from scipy.special import bdtr
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import precision_recall_curve
 
 Rule = str | tuple[str, float]
 CONFIDENCE = 0.95
+_PENALTY = 1e-3  # Keeps a logistic slope finite when the classes do not overlap.
+_MIN_SLOPE = 1e-2
 
 
-def check_rule(rule: Any) -> None:
+def check_rule(rule: object) -> None:
     if isinstance(rule, tuple) and len(rule) == 2 and rule[0] in ("target_fpr", "max_fpr"):
         if not (isinstance(rule[1], int | float) and 0 < rule[1] < 1):
             raise ValueError(f"{rule[0]} must lie strictly between 0 and 1; got {rule[1]!r}")
@@ -20,7 +24,16 @@ def check_rule(rule: Any) -> None:
         )
 
 
-def calibrate_bias(pos_scores: Any, neg_scores: Any, calibration: Rule = "max_f1") -> float:
+def rule_for(max_fpr: float | None) -> Rule:
+    check_rule(rule := "balanced" if max_fpr is None else ("max_fpr", max_fpr))
+    return rule
+
+
+def describe_rule(rule: Rule, source: str) -> dict[str, object]:
+    return {"kind": rule if isinstance(rule, str) else list(rule), "on": source}
+
+
+def calibrate_bias(pos_scores: ArrayLike, neg_scores: ArrayLike, calibration: Rule = "max_f1") -> float:
     """The bias that moves the chosen threshold to zero."""
     check_rule(calibration)
     positives, negatives = _scores(pos_scores), _scores(neg_scores)
@@ -40,39 +53,40 @@ def calibrate_bias(pos_scores: Any, neg_scores: Any, calibration: Rule = "max_f1
     return -bounded_threshold(negatives, float(calibration[1]))
 
 
-def _scores(values: Any) -> np.ndarray:
+def _scores(values: ArrayLike) -> np.ndarray:
     scores = np.array(values.tolist() if hasattr(values, "tolist") else values, np.float64).reshape(-1)
     if not np.isfinite(scores).all():
         raise ValueError("calibration scores must be finite")
     return scores
 
 
+def _labelled(positives: np.ndarray, negatives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scores = np.concatenate([positives, negatives]).astype(np.float64)
+    return np.arange(len(scores)) < len(positives), scores
+
+
 def _max_f1(positives: np.ndarray, negatives: np.ndarray) -> float:
-    distinct = np.unique(np.concatenate([positives, negatives]))
-    cuts = (distinct[1:] + distinct[:-1]) / 2 if len(distinct) > 1 else distinct
-    hits, alarms = (len(scores) - np.searchsorted(np.sort(scores), cuts) for scores in (positives, negatives))
-    f1 = 2 * hits / (hits + alarms + len(positives))
+    """Halfway between two scores. Of equally good cuts, the one with the widest margin."""
+    precision, recall, distinct = precision_recall_curve(*_labelled(positives, negatives))
+    if len(distinct) == 1:
+        return float(distinct[0])
+    cuts, f1 = (distinct[1:] + distinct[:-1]) / 2, (2 * precision * recall / (precision + recall + 1e-300))[1:-1]
     margin = np.minimum(positives.min() - cuts, cuts - negatives.max())
-    return float(cuts[np.lexsort((cuts, -margin, -f1))[0]])
+    return float(cuts[np.lexsort((cuts, -margin, -f1.round(12)))[0]])
 
 
 def log_odds(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:
     """Slope and intercept of a logistic fit that weighs both classes equally, whatever their sizes."""
-    scores = np.concatenate([positives, negatives]).astype(np.float64)
+    labels, scores = _labelled(positives, negatives)
     centre, spread = scores.mean(), scores.std() or 1.0
-    design = np.stack([(scores - centre) / spread, np.ones_like(scores)], 1)
-    targets = np.arange(len(scores)) < len(positives)
-    weights = np.where(targets, 0.5 / len(positives), 0.5 / len(negatives))
-    penalty = np.diag([1e-3, 1e-9])  # Keeps the slope finite when the classes do not overlap.
-    solution = np.zeros(2)
-    for _ in range(15):
-        chance = expit(design @ solution)
-        curvature = (design.T * (weights * chance * (1 - chance))) @ design + penalty
-        solution -= np.linalg.solve(curvature, design.T @ (weights * (chance - targets)) + penalty @ solution)
-    if solution[0] < 1e-2:  # No signal: cut in the middle, and never turn the probe round.
-        solution = np.array([1e-2, 0])
-    slope = solution[0] / spread
-    return float(slope), float(solution[1] - slope * centre)
+    model = LogisticRegression(
+        C=1 / (_PENALTY * len(scores)), class_weight="balanced", solver="newton-cholesky", tol=1e-8
+    )
+    model.fit(((scores - centre) / spread)[:, None], labels)
+    slope, intercept = model.coef_.item(), model.intercept_.item()
+    if slope < _MIN_SLOPE:  # No signal: cut in the middle, and never turn the probe round.
+        slope, intercept = _MIN_SLOPE, 0.0
+    return float(slope / spread), float(intercept - slope / spread * centre)
 
 
 def require_negatives(count: int, max_fpr: float) -> None:
@@ -92,11 +106,3 @@ def bounded_threshold(negatives: np.ndarray, max_fpr: float) -> float:
     cut = float(np.sort(negatives)[count - 1 - allowed])
     # Firing includes the threshold, so it goes above that score by more than float32 rounding.
     return cut + 1e-4 * (float(np.std(negatives)) + abs(cut)) + 1e-9
-
-
-def interval(count: int, total: int, confidence: float = CONFIDENCE) -> tuple[float, float]:
-    """The exact (Clopper-Pearson) interval for a rate."""
-    tail = (1 - confidence) / 2
-    low = betaincinv(count, total - count + 1, tail) if count else 0.0
-    high = betaincinv(count + 1, total - count, 1 - tail) if count < total else 1.0
-    return float(low), float(high)

@@ -5,15 +5,17 @@ import json
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import msgspec
 import numpy as np
 import safetensors
-import safetensors.numpy
+
+Shape = TypeVar("Shape")
 
 
 def write_files(files: Mapping[Path, bytes]) -> None:
-    """Writes every file in full beside its target before replacing any."""
+    """Writes every file in full beside its target, and then replaces the targets in order."""
     staged = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}") for path in files}
     try:
         for path, content in files.items():
@@ -26,24 +28,31 @@ def write_files(files: Mapping[Path, bytes]) -> None:
             temporary.unlink(missing_ok=True)
 
 
-def json_bytes(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2, sort_keys=True) + "\n").encode()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, shape: type[Shape]) -> Shape:
+    """Raises ValueError unless the file holds JSON of this shape."""
     try:
-        value = json.loads(path.read_bytes())
+        return msgspec.convert(json.loads(path.read_bytes()), shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return value
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Reads a safetensors file without importing torch, which `check` has no time for."""
+    return read_annotated_arrays(path)[0]
+
+
+def read_annotated_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The tensors, and the texts in the file's header."""
+    path.open("rb").close()  # The library's own error does not say why a file cannot be read.
     try:
-        return safetensors.numpy.load(path.read_bytes())
+        with safetensors.safe_open(path, "np") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a safetensors file of float32 tensors: {error}") from None
 

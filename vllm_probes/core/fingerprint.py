@@ -6,19 +6,24 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import safe_open
 
 from .files import digest, read_json
-from .template import ChatTemplate
+from .renderer import Renderer
 
 # Only tensors that a checkpoint and a loaded model hold alike. Transformers renames some, so names
 # are not hashed; it fuses experts, ties the head, and may drop other towers and draft layers.
 _COVERED = re.compile(r"(?:^|\.)(?:(?:layers|h)\.(\d+)\..*(?:weight|bias)|(?:embed_tokens|wte)\.weight)$")
 _SKIPPED = re.compile(r"expert|moe|router|mlp\.gate\.|vision|visual|audio|mtp|lora_")
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 1024
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
 
 
 class Fingerprint(NamedTuple):
@@ -39,7 +44,7 @@ class Fingerprint(NamedTuple):
         return [part for part, found in differs.items() if found]
 
 
-def _fingerprint(tensors: Iterable[tuple[str, Any]], config: Any, template: ChatTemplate | None) -> Fingerprint:
+def _fingerprint(tensors: Iterable[tuple[str, Any]], config: Any, template: Renderer | None) -> Fingerprint:
     num_layers, samples = config.get_text_config().num_hidden_layers, []
     for name, tensor in tensors:
         match = _COVERED.search(name)
@@ -55,16 +60,16 @@ def _fingerprint(tensors: Iterable[tuple[str, Any]], config: Any, template: Chat
         digests.append(digest(*sorted(piece.numpy().tobytes() for piece in bits)))
     if template is None:
         return Fingerprint("+".join(digests))
-    vocabulary = json.dumps(sorted(template.tokenizer.get_vocab().items()))
+    vocabulary = json.dumps(sorted(template.vocabulary().items()))
     return Fingerprint("+".join(digests), digest(vocabulary), digest(template.source.strip()))
 
 
-def model_fingerprint(model: Any, template: ChatTemplate | None = None) -> Fingerprint:
+def model_fingerprint(model: Any, template: Renderer | None = None) -> Fingerprint:
     return _fingerprint(model.named_parameters(), model.config, template)
 
 
 def checkpoint_fingerprint(
-    name: str, config: Any, template: ChatTemplate, revision: str | None = None, cache: str | None = None
+    name: str, config: Any, template: Renderer, revision: str | None = None, cache: str | None = None
 ) -> Fingerprint:
     """`name` is a folder, or a model on the Hugging Face Hub."""
     folder = local_folder(name, ["model*.safetensors", "model.safetensors.index.json"], revision, cache)
@@ -73,7 +78,7 @@ def checkpoint_fingerprint(
 
 def _checkpoint_tensors(name: str, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     index = folder / "model.safetensors.index.json"
-    files = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    files = set(read_json(index, _Index).weight_map.values()) if index.exists() else {"model.safetensors"}
     for file in files:
         if not (folder / file).exists():
             raise ValueError(f"cannot fingerprint {name}: it has no {file}")
@@ -83,7 +88,7 @@ def _checkpoint_tensors(name: str, folder: Path) -> Iterator[tuple[str, torch.Te
 
 def adapter_fingerprint(name: str) -> str:
     folder = local_folder(name, ["adapter_*"])
-    config = read_json(folder / "adapter_config.json")
+    config = read_json(folder / "adapter_config.json", dict[str, object])
     scaling = repr([config.get(key) for key in ("r", "lora_alpha")] + [bool(config.get("use_rslora"))])
     return digest(scaling, (folder / "adapter_model.safetensors").read_bytes())
 

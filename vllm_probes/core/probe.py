@@ -2,42 +2,64 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
-from vllm_probes_kernels.reference import best_window
+from vllm_probes_kernels.reference import token_scores
 
+from .columns import Columns
+from .files import write_files
+from .pooling import require_numbers, response_peak, score_tokens
+from .readout import Readout
+from .spans import Content, Spans
 from .spec import ProbeSpec
+from .storage import load_probe, probe_files
 
 
 class Probe(ProbeSpec):
     """`score = sum over layers of weights . pooled activation + bias`, which fires at `score >= 0`."""
 
     @staticmethod
-    def _vector(weight: Any) -> Tensor:
+    def _vector(weight: ArrayLike) -> Tensor:
         return torch.as_tensor(weight).detach().to("cpu", torch.float32, copy=True).reshape(-1)
+
+    @classmethod
+    def load(cls, directory: str | Path) -> Self:
+        return cls(**vars(load_probe(Path(directory))))
+
+    def save(self, directory: str | Path) -> None:
+        write_files(probe_files(self, Path(directory)))
 
     def decision_function(self, features: Mapping[int, Tensor]) -> Tensor:
         """Scores pooled features, `{layer: [B, H] or [H]}`. Returns [B], on the CPU."""
-        return self._finish(torch.atleast_1d(self._project(features)))
+        values = self._layers(features, self.parts * self.width)
+        weights = torch.tensor(self.stacked(self.weights)).transpose(0, 1).flatten(1)[..., None]
+        return self._finish(torch.atleast_1d(token_scores(values, weights.to(values[0].device))[..., 0].cpu()))
 
     def predict(self, features: Mapping[int, Tensor]) -> Tensor:
         return self.decision_function(features) >= 0
 
     def score_hidden(self, hidden: Mapping[int, Tensor], prompt_mask: Tensor | None = None) -> Tensor:
-        """Pools `{layer: [B, T, H]}` over the positions that the mask keeps, then scores."""
-        first = self._layer(hidden, self.layer_ids[0])
-        mask = torch.ones(first.shape[:2]) if prompt_mask is None else prompt_mask
-        mask = mask.to(first.device, torch.bool)
-        if self.pooling == "window":
-            _require_tokens(mask)
-            rows = [row[kept, None] for row, kept in zip(self._project(hidden), mask.cpu(), strict=True)]
+        """Scores `{layer: [B, T, H]}`. The positions that the mask keeps are the span; `ProbeSet.read` finds them."""
+        values, columns = self._layers(hidden, self.width), Columns([self])
+        in_tap_order = [values[self.taps.index(tap)] for tap in columns.taps]
+        by_token = token_scores(in_tap_order, torch.tensor(columns.weights, device=values[0].device)).cpu()
+        mask = torch.ones(by_token.shape[:2]) if prompt_mask is None else prompt_mask.cpu()
+        rows = [row[kept] for row, kept in zip(by_token, mask.bool(), strict=True)]
+        if self.pooling != "mean" and not all(map(len, rows)):
+            raise ValueError("a row is fully masked, so it has no token to read")
+        readout = Readout.of({"": self}, columns)
+
+        def raw_score(row: Tensor) -> float:
             if self.span == "response":
-                rows = [after_resting(row, self) for row in rows]
-            return self._finish(torch.cat([best_window(row, self.window) for row in rows]))
-        pooled = {layer: pool_hidden(self._layer(hidden, layer), mask, self.pooling) for layer in self.layer_ids}
-        return self.decision_function(pooled)
+                return response_peak(row[:, 0], self)
+            spans = Spans(len(row), [Content(0, len(row), is_tool=self.span == "tool")])
+            return float(score_tokens(readout, spans, row)[0]) if len(row) else 0.0
+
+        return self._finish(torch.tensor([raw_score(row) for row in rows]))
 
     def as_gate(self) -> "Gate":
         """A gate that opens, row by row, where this probe fires on the prompt."""
@@ -45,23 +67,18 @@ class Probe(ProbeSpec):
             raise ValueError("a gate reads the prompt, but this probe reads the response")
         return Gate(self)
 
-    @staticmethod
-    def _layer(values: Mapping[int, Tensor], layer: int) -> Tensor:
-        if layer not in values:
-            raise KeyError(f"the probe reads layer {layer}, but got only layers {sorted(values)}")
-        return torch.as_tensor(values[layer])
-
-    def _project(self, values: Mapping[int, Tensor]) -> Tensor:
-        terms = []
+    def _layers(self, values: Mapping[int, Tensor], width: int) -> list[Tensor]:
+        found = []
         for layer in self.layer_ids:
-            value, weight = self._layer(values, layer), self.weights[layer]
-            if value.shape[-1] != len(weight):
-                raise ValueError(f"layer {layer} has width {value.shape[-1]}, but the probe expects {len(weight)}")
-            terms.append((value.float() @ weight.to(value.device)).cpu())
-        return torch.stack(terms).sum(0)
+            if layer not in values:
+                raise KeyError(f"the probe reads layer {layer}, but got only layers {sorted(values)}")
+            found.append(value := torch.as_tensor(values[layer]).detach())
+            if value.shape[-1] != width:
+                raise ValueError(f"layer {layer} has width {value.shape[-1]}, but the probe expects {width}")
+        return found
 
     def _finish(self, raw: Tensor) -> Tensor:
-        require_finite(raw)
+        require_numbers(raw.numpy())
         return raw + self.bias
 
 
@@ -71,29 +88,3 @@ class Gate:
 
     probe: Probe
     is_open: Tensor | None = field(default=None, init=False)  # [rows], once every layer has reported
-
-
-def require_finite(scores: Tensor) -> None:
-    if not scores.isfinite().all():
-        raise ValueError("a probe score is not finite: the activations hold NaN or infinity")
-
-
-def after_resting(token_scores: Tensor, probe: ProbeSpec) -> Tensor:
-    """Pads a response's [tokens, 1] scores in front, so that a full window ends at every token."""
-    return torch.cat([token_scores.new_full((probe.window - 1, 1), probe.resting), token_scores])
-
-
-def pool_hidden(hidden: Tensor, mask: Tensor, pooling: str) -> Tensor:
-    """hidden: [B, T, H]; mask: [B, T] of booleans. Returns float32 [B, H], or [B, 2H] for mean_last."""
-    if pooling == "mean_last":
-        return torch.cat([pool_hidden(hidden, mask, "mean"), pool_hidden(hidden, mask, "last")], -1)
-    if pooling == "mean":
-        return hidden.float().where(mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
-    _require_tokens(mask)
-    last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
-    return hidden[torch.arange(len(hidden)), last].float()
-
-
-def _require_tokens(mask: Tensor) -> None:
-    if not mask.any(1).all():
-        raise ValueError("a row is fully masked, so it has no token to read")

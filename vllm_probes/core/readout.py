@@ -1,105 +1,143 @@
 """Which tokens to pool for a set of probes, and how the pooled pieces become scores."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from .columns import Columns
 from .spans import Spans
 from .spec import ProbeSpec
+
+NO_FOCUS = -1
+# With focus pooling, a message that holds less than this share of its span's weight leans on the span's mean.
+# So a pasted document or a "thanks" in a message of its own neither fires a probe nor hides the question.
+MINOR_SHARE = 0.05
+SHORT_MESSAGE = 32  # Tokens that a length penalty leaves alone.
+ABSENT = -np.inf  # The score of a probe whose span the prompt lacks. A broken score is NaN.
+
+Region = tuple[int, int, int, int]  # Start, end, window and focus column, as the pooling kernel takes them.
+Regions = list[list[Region]]  # One list per pooling.
+
+
+def token_regions(start: int, end: int) -> list[Region]:
+    return [(position, position + 1, 1, NO_FOCUS) for position in range(start, end)]
+
+
+def flatten(regions: Regions) -> list[Region]:
+    return [region for group in regions for region in group]
 
 
 class Pooling(NamedTuple):
     span: str
-    kind: str  # last, mean, window, or handover: the extra token of mean_last
+    kind: str  # focus, last, mean, window, or handover: the extra token of mean_last
     window: int = 0
+    focus: int = NO_FOCUS
 
     @staticmethod
-    def of(span: str, pooling: str, window: int) -> "list[Pooling]":
+    def of(span: str, pooling: str, window: int, focus: int = NO_FOCUS) -> "list[Pooling]":
         if pooling == "mean_last":
             return [Pooling(span, "mean"), Pooling(span, "handover")]
-        return [Pooling(span, pooling, window if pooling == "window" else 0)]
+        return [Pooling(span, pooling, window if pooling == "window" else 0, focus)]
 
-    def regions(self, spans: Spans) -> list[tuple[int, int, int]]:
-        """Each is (start, end, window), as the pooling kernel takes them."""
-        if self.span == "response":
-            return []
-        ranges = spans.ranges[self.span]
-        if self.kind in ("last", "handover"):
-            token = ranges[-1][1] - 1 if self.kind == "last" else spans.last[self.span]
-            return [(token, token + 1, 1)]
-        return [(start, end, self.window or end - start) for start, end in ranges]
+    def regions(self, spans: Spans) -> list[Region]:
+        ranges = spans.ranges(self.span)
+        if ranges and self.kind == "handover":
+            token = spans.handover_token(self.span)
+            return token_regions(token, token + 1)
+        if self.kind == "last":
+            return [(end - 1, end, 1, NO_FOCUS) for _, end in (ranges if self.scores_apart else ranges[-1:])]
+        return [(start, end, self.window or end - start, self.focus) for start, end in ranges]
 
-    def combine(self, regions: list[tuple[int, int, int]], pooled: np.ndarray) -> np.ndarray:
-        """pooled: [regions, ...]. A mean covers all the span's tokens; a window stays in one message."""
-        if len(regions) == 1 or self.kind == "window":
+    @property
+    def scores_apart(self) -> bool:
+        """Whether each message gets its own score, and the highest counts. Otherwise all their tokens are pooled."""
+        return self.span != "untrusted" or self.kind in ("window", "focus")
+
+    def combine(self, regions: list[Region], pooled: np.ndarray) -> np.ndarray:
+        """From [regions, columns] to [columns]."""
+        if self.kind == "focus" and self.span == "last_user":
+            masses = pooled[:, self.focus, None] + 1e-12
+            weighted = pooled * masses
+            return ((weighted + MINOR_SHARE * weighted.sum(0)) / (masses + MINOR_SHARE * masses.sum())).max(0)
+        if self.scores_apart:
             return pooled.max(0)
-        return np.average(pooled, 0, [end - start for start, end, _ in regions])
-
-
-Regions = list[list[tuple[int, int, int]]]  # One list per pooling.
-
-
-def flatten(regions: Regions) -> list[tuple[int, int, int]]:
-    return [region for group in regions for region in group]
-
-
-def combine(poolings: list[Pooling], regions: Regions, pooled: np.ndarray) -> np.ndarray:
-    """From [all regions, ...] to [poolings, ...]. A pooling without regions gives zeros."""
-    combined, first = np.zeros((len(poolings), *pooled.shape[1:]), np.float32), 0
-    for index, (pooling, group) in enumerate(zip(poolings, regions, strict=True)):
-        if group:
-            combined[index] = pooling.combine(group, pooled[first : first + len(group)])
-        first += len(group)
-    return combined
+        return np.average(pooled, 0, [end - start for start, end, _, _ in regions])
 
 
 @dataclass
 class Readout:
-    """Maps the columns of the score table to probes. It holds no weights, so it can travel."""
+    """Maps the columns of the score table to probes. It holds no weights, so it can travel.
 
-    names: list[str]
+    A term is one column under one pooling. A probe is the sum of its terms: two with mean_last, else one.
+    """
+
     poolings: list[Pooling]
-    column_poolings: list[int]
-    column_probes: list[int]
-    first_column: int = 0  # Where these columns start in a table that several sets share.
+    term_poolings: list[int]
+    term_columns: list[int]
+    first_terms: list[int]  # By probe.
+    length_penalties: list[float]  # By term.
 
     @classmethod
-    def of(cls, probes: Mapping[str, ProbeSpec], first_column: int = 0) -> "Readout":
-        columns = [
-            (pooling, index)
-            for index, probe in enumerate(probes.values())
-            for pooling in Pooling.of(probe.span, probe.pooling, probe.window)
-        ]
-        poolings = list(dict.fromkeys(pooling for pooling, _ in columns))
-        column_poolings = [poolings.index(pooling) for pooling, _ in columns]
-        return cls(list(probes), poolings, column_poolings, [index for _, index in columns], first_column)
+    def of(cls, probes: Mapping[str, ProbeSpec], columns: Columns) -> "Readout":
+        readout = cls([], [], [], [], [])
+        for probe in probes.values():
+            readout.first_terms.append(len(readout.term_columns))
+            readout.term_columns += columns.of(probe)
+            for pooling in Pooling.of(probe.span, probe.pooling, probe.window, columns.focus_of(probe, NO_FOCUS)):
+                if pooling not in readout.poolings:
+                    readout.poolings.append(pooling)
+                readout.term_poolings.append(readout.poolings.index(pooling))
+                readout.length_penalties.append(probe.length_penalty)
+        return readout
+
+    def column_of(self, probe: int) -> int:
+        return self.term_columns[self.first_terms[probe]]
 
     def regions(self, spans: Spans) -> Regions:
         return [pooling.regions(spans) for pooling in self.poolings]
 
     def canary_regions(self, spans: Spans) -> Regions:
-        """A canary has no answer, so response probes read the second half of its prompt."""
-        length = spans.ranges["prompt"][0][1]
-        return [pooling.regions(spans) or [(length // 2, length, length)] for pooling in self.poolings]
+        """A canary has no answer and no tool result, so their probes read the second half of its prompt."""
+        half = (spans.length // 2, spans.length, spans.length)
+        return [pooling.regions(spans) or [(*half, pooling.focus)] for pooling in self.poolings]
 
-    def raw_scores(self, regions: Regions, pooled: np.ndarray) -> np.ndarray:
-        """pooled: [all regions, table columns]. Returns [probes], before the biases."""
-        columns = np.arange(len(self.column_probes)) + self.first_column
-        terms = combine(self.poolings, regions, pooled)[self.column_poolings, columns]
-        return np.bincount(self.column_probes, terms, len(self.names))
+    def raw_scores(self, prompts: Sequence[Regions], pooled: np.ndarray) -> np.ndarray:
+        """pooled: [all the prompts' regions, table columns]. Returns [prompts, probes], before the biases."""
+        poolings, columns, penalties = self._arrays
+        groups = [group for regions in prompts for group in regions]
+        pooled = np.where(np.isfinite(pooled), pooled, np.nan)  # Minus infinity must not pass as ABSENT.
+        counts = list(map(len, groups))
+        if penalties.any() or set(counts) != {1}:
+            terms = self._combined_terms(groups, pooled)
+        else:  # The usual case: each pooling has one region.
+            terms = pooled.reshape(len(prompts), len(self.poolings), -1)[:, poolings, columns]
+        return terms if len(columns) == len(self.first_terms) else np.add.reduceat(terms, self.first_terms, 1)
+
+    def _combined_terms(self, groups: list[list[Region]], pooled: np.ndarray) -> np.ndarray:
+        poolings, columns, penalties = self._arrays
+        terms, first = np.full((len(groups) // len(self.poolings), len(columns)), ABSENT, np.float32), 0
+        for index, regions in enumerate(groups):
+            prompt, number = divmod(index, len(self.poolings))
+            if regions:
+                pooling, own, values = self.poolings[number], poolings == number, pooled[first : first + len(regions)]
+                if pooling.kind == "window":
+                    lengths = np.array([end - start for start, end, _, _ in regions])
+                    terms[prompt, own] = (values[:, columns[own]] - log_length(lengths)[:, None] * penalties[own]).max(
+                        0
+                    )
+                else:
+                    terms[prompt, own] = pooling.combine(regions, values)[columns[own]]
+            first += len(regions)
+        return terms
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return np.array(self.term_poolings), np.array(self.term_columns), np.array(self.length_penalties, np.float32)
 
 
-def stack_weights(probes: list[ProbeSpec]) -> tuple[list[int], np.ndarray]:
-    """The taps that the probes read, and their weights as [taps, H, columns], in `Readout` order."""
-    taps = sorted({tap for probe in probes for tap in probe.taps})
-    if len(widths := {probe.width for probe in probes}) > 1:
-        raise ValueError(f"the probes were fitted on models of different widths: {sorted(widths)}")
-    blocks = []
-    for probe in probes:
-        block, arrays = np.zeros((len(taps), probe.width, probe.parts), np.float32), probe.arrays
-        for tap, layer in zip(probe.taps, probe.layer_ids, strict=True):
-            block[taps.index(tap)] = arrays[layer].reshape(probe.parts, -1).T
-        blocks.append(block)
-    return taps, np.concatenate(blocks, 2)
+def log_length(lengths: np.ndarray) -> np.ndarray:
+    """What a length penalty multiplies. The highest of many windows grows with the logarithm of their number."""
+    return np.log(np.maximum(lengths / SHORT_MESSAGE, 1))

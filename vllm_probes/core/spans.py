@@ -1,88 +1,57 @@
-"""Finds the messages in a tokenised prompt, from the chat template's own markers."""
+"""Where a prompt's messages lie among its tokens, and which of them each span reads."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 Range = tuple[int, int]
+TokenIds = Sequence[int] | np.ndarray
 
 
-def as_text(token_ids: Sequence[int] | np.ndarray) -> str:
+def as_text(token_ids: TokenIds) -> str:
     """One character per token, so that string search finds runs of tokens at C speed."""
     return np.asarray(token_ids, "<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
+class Content(NamedTuple):
+    """The tokens of one message's own content. Only messages from the user and from tools have one."""
+
+    start: int
+    end: int
+    is_tool: bool = False
+    turn: int = 0  # Equal for messages that no assistant message separates.
+
+
 class Spans(NamedTuple):
-    ranges: dict[str, list[Range]]  # By span name; no range is empty.
-    last: dict[str, int]  # By span name: the token that `mean_last` adds to the mean.
+    length: int  # Of the prompt.
+    contents: list[Content]  # In order; none is empty.
+    handover: int = 0  # Tokens from the end of a user message to the end of the assistant's header.
+
+    def ranges(self, span: str) -> list[Range]:
+        """Without a user message the prompt counts as one. Only `tool` and `response` can have no range."""
+        whole = [(0, self.length)]
+        if span == "last_user":
+            users = [content for content in self.contents if not content.is_tool]
+            return [content[:2] for content in users if content.turn == users[-1].turn] or whole
+        if span == "untrusted":
+            return [content[:2] for content in self.contents] or whole
+        if span == "tool":
+            return [content[:2] for content in self.contents if content.is_tool]
+        return whole if span == "prompt" else []
+
+    def handover_token(self, span: str) -> int:
+        """The token that `mean_last` adds. It precedes any reasoning switch, so request options do not move it."""
+        return min(self.ranges(span)[-1][1] + self.handover, self.length) - 1
+
+    def earlier_turns(self) -> Iterator["Spans"]:
+        """The prompt as it stood before each of the assistant's earlier messages, latest first."""
+        for index in range(len(self.contents) - 1, 0, -1):
+            previous = self.contents[index - 1]
+            if previous.turn != self.contents[index].turn:
+                yield Spans(min(previous.end + self.handover, self.length), self.contents[:index], self.handover)
 
 
-@dataclass(frozen=True)
-class Turn:
-    """The tokens around a message of one role."""
-
-    opening: list[int]
-    padding: list[int]  # Follows the opening, unless the tokenizer merged it into the content.
-    closing: list[int]
-
-    def find(self, text: str) -> list[Range]:
-        opening, padding, closing = as_text(self.opening), as_text(self.padding), as_text(self.closing)
-        found, end = [], 0
-        while (start := text.find(opening, end)) >= 0:
-            start += len(opening)
-            start += len(padding) * text.startswith(padding, start)
-            end = text.find(closing, start)
-            end = len(text) if end < 0 else end
-            # An empty message is read from its closing marker.
-            found.append((min(start, len(text) - 1), min(max(end, start + 1), len(text))))
-        return found
-
-
-@dataclass(frozen=True)
-class Markers:
-    user: Turn
-    tool: Turn | None
-    handover: int  # Tokens from the end of a user message to the end of the assistant's header.
-
-    @classmethod
-    def from_dict(cls, record: dict) -> "Markers":
-        return cls(Turn(**record["user"]), record["tool"] and Turn(**record["tool"]), record["handover"])
-
-
-def needs_markers(spans: Iterable[str]) -> bool:
-    return not {"last_user", "untrusted"}.isdisjoint(spans)
-
-
-def find_spans(token_ids: Sequence[int] | np.ndarray, markers: Markers | None) -> Spans:
-    """A prompt without markers is one message."""
-    length = len(token_ids)
-    if length == 0:
-        raise ValueError("the prompt is empty")
-    whole = [(0, length)]
-    users: list[Range] = []
-    tools: list[Range] = []
-    if markers:
-        text = as_text(token_ids)
-        users = markers.user.find(text)
-        if markers.tool:
-            tools = markers.tool.find(text)
-            # Some templates wrap tool results in a user turn, which is then no user message.
-            opening = as_text(markers.tool.opening)
-            untrusted = _merge(users + tools)
-            users = [turn for turn in users if not text.startswith(opening, turn[0])]
-    ranges = {"prompt": whole, "last_user": users[-1:] or whole, "untrusted": (untrusted if tools else users) or whole}
-    # The header's end precedes any reasoning switch, so request options do not move or change it.
-    handover = markers.handover if markers else 0
-    return Spans(ranges, {span: min(found[-1][1] + handover, length) - 1 for span, found in ranges.items()})
-
-
-def _merge(ranges: list[Range]) -> list[Range]:
-    merged: list[Range] = []
-    for start, end in sorted(ranges):
-        if merged and start < merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((start, end))
-    return merged
+def content_at(start: int, end: int, length: int, is_tool: bool, turn: int) -> Content:
+    """An empty message is read from the token after it."""
+    return Content(min(start, length - 1), min(max(end, start + 1), length), is_tool, turn)

@@ -1,26 +1,32 @@
-"""A probe as it is stored: validated NumPy data, usable without torch."""
+"""A probe as validated NumPy data, usable without torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
-import safetensors.numpy
+from numpy.typing import ArrayLike
 
-from .files import digest, json_bytes, read_arrays, read_json, write_files
+from .files import digest
+from .provenance import Provenance
 
 LOCATIONS = ("layer_input", "layer_output")
-POOLINGS = ("last", "mean", "mean_last", "window")
-SPANS = ("prompt", "last_user", "untrusted", "response")
+POOLINGS = ("focus", "last", "mean", "mean_last", "window")
+SPANS = ("prompt", "last_user", "untrusted", "tool", "response")
 DEFAULT_WINDOW = 8
+MAX_WINDOW = 4096
 POLARITY = "positives_high"
 
 
-def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
+
+
+def require_window(window: object) -> None:
+    if not isinstance(window, int) or not 1 <= window <= MAX_WINDOW:
+        raise ValueError(f"window must be a whole number from 1 to {MAX_WINDOW}; got {window!r}")
 
 
 def tap_of(layer: int, location: str) -> int:
@@ -30,47 +36,58 @@ def tap_of(layer: int, location: str) -> int:
 
 @dataclass(eq=False)
 class ProbeSpec:
-    """The fields of a `Probe`, and its two files."""
+    """The fields of a `Probe`."""
 
     model_type: str
     location: str
     pooling: str
     layer_ids: list[int]
-    weights: dict[int, Any]  # Layer to [H]; [2H] with mean_last, the mean's half first.
+    weights: Mapping[int, ArrayLike]  # Layer to [H]; [2H] with mean_last, the mean's half first.
     bias: float
-    meta: dict[str, Any] = field(default_factory=dict)
+    meta: dict[str, object] = field(default_factory=dict)  # Any JSON. `provenance` is the part that we read.
     span: str = "prompt"
     window: int = DEFAULT_WINDOW
     resting: float = 0.0  # Response probes: the token score assumed before the answer starts.
+    focus: Mapping[int, ArrayLike] = field(default_factory=dict)  # Focus pooling: layer to [H], for the weights' logit.
+    length_penalty: float = 0.0  # Window pooling: taken off for each factor of e in a message's length.
 
     def __post_init__(self) -> None:
         require_choice("location", self.location, LOCATIONS)
         require_choice("pooling", self.pooling, POOLINGS)
         require_choice("span", self.span, SPANS)
+        require_window(self.window)
         if self.span == "response" and self.pooling != "window":
             raise ValueError("a response probe must use window pooling")
-        if not isinstance(self.window, int) or not 1 <= self.window <= 4096:
-            raise ValueError(f"window must be a whole number from 1 to 4096; got {self.window!r}")
+        if bool(self.focus) != (self.pooling == "focus"):
+            raise ValueError("focus pooling needs `focus` weights, and no other pooling takes them")
+        if self.length_penalty and (self.pooling != "window" or self.span == "response"):
+            raise ValueError("only a window over the prompt takes a length_penalty")
         self.layer_ids = [int(layer) for layer in self.layer_ids]
         if not self.layer_ids or min(self.layer_ids) < 0 or len(set(self.layer_ids)) < len(self.layer_ids):
             raise ValueError(f"layer_ids must list distinct layers, counted from 0; got {self.layer_ids}")
         self.weights = {int(layer): self._vector(weight) for layer, weight in self.weights.items()}
-        if missing := [layer for layer in self.layer_ids if layer not in self.weights]:
-            raise ValueError(f"weights are missing for layers {missing}")
-        sizes = {len(self.weights[layer]) for layer in self.layer_ids}
+        self.focus = {int(layer): self._vector(weight) for layer, weight in self.focus.items()}
+        for name, vectors in (("weights", self.weights), ("focus weights", self.focus or self.weights)):
+            if missing := [layer for layer in self.layer_ids if layer not in vectors]:
+                raise ValueError(f"{name} are missing for layers {missing}")
+        sizes = {np.size(np.asarray(self.weights[layer])) for layer in self.layer_ids}
+        sizes |= {np.size(np.asarray(weight)) for weight in self.focus.values()}
         if len(sizes) > 1 or 0 in sizes or min(sizes) % self.parts:
             raise ValueError(f"weights must have one width, the model's; got {sorted(sizes)}")
-        self.bias, self.resting = float(self.bias), float(self.resting)
-        if not (math.isfinite(self.bias + self.resting) and all(np.isfinite(w).all() for w in self.arrays.values())):
+        self.bias, self.resting, self.length_penalty = float(self.bias), float(self.resting), float(self.length_penalty)
+        arrays = map(np.asarray, [*self.weights.values(), *self.focus.values()])
+        is_finite = all(np.isfinite(array).all() for array in arrays)
+        if not (is_finite and math.isfinite(self.bias + self.resting + self.length_penalty)):
             raise ValueError("weights and bias must be finite")
 
     @staticmethod
-    def _vector(weight: Any) -> Any:
+    def _vector(weight: ArrayLike) -> ArrayLike:
         return np.asarray(weight, np.float32).reshape(-1)
 
-    @property
-    def arrays(self) -> dict[int, np.ndarray]:
-        return {layer: np.ascontiguousarray(np.asarray(weight)) for layer, weight in self.weights.items()}
+    def stacked(self, vectors: Mapping[int, ArrayLike]) -> np.ndarray:
+        """`weights` or `focus` as [parts, layers, H]."""
+        by_layer = [np.asarray(vectors[layer], np.float32).reshape(self.parts, -1) for layer in self.layer_ids]
+        return np.stack(by_layer, 1)
 
     @property
     def parts(self) -> int:
@@ -78,73 +95,30 @@ class ProbeSpec:
 
     @property
     def width(self) -> int:
-        return len(self.weights[self.layer_ids[0]]) // self.parts
+        return np.asarray(self.weights[self.layer_ids[0]]).size // self.parts
 
     @property
     def taps(self) -> list[int]:
         return [tap_of(layer, self.location) for layer in self.layer_ids]
 
     @property
+    def provenance(self) -> Provenance:
+        try:
+            return msgspec.convert(self.meta, Provenance)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"meta: {error}") from None
+
+    @property
     def fingerprint(self) -> str | None:
-        return self.meta.get("model_fingerprint")
+        return self.provenance.model_fingerprint
+
+    def record(self, provenance: Provenance) -> None:
+        """Adds to `meta` the fields that are set."""
+        self.meta = self.meta | msgspec.json.decode(msgspec.json.encode(provenance))
 
     def direction_digest(self) -> str:
-        """Covers everything that decides the score but the bias."""
+        """Covers everything that decides the score but the bias. Operators pin digests made from it."""
         shape = (self.taps, self.span, self.pooling, self.window, self.resting)
-        arrays = self.arrays
-        return digest(repr(shape), *(arrays[layer].tobytes() for layer in self.layer_ids))
-
-    def files(self, directory: Path) -> dict[Path, bytes]:
-        record = {
-            "format_version": 1,
-            "polarity": POLARITY,
-            "model_type": self.model_type,
-            "location": self.location,
-            "pooling": self.pooling,
-            "layer_ids": self.layer_ids,
-            "weight_layer_ids": sorted(self.weights),
-            "bias": self.bias,
-            "meta": self.meta,
-        }
-        # Version 1 is AISteer360's. Whatever it would misread gets a version that it refuses.
-        if self.span != "prompt" or self.pooling not in ("last", "mean"):
-            record |= {"format_version": 2, "span": self.span, "window": self.window, "resting": self.resting}
-        arrays = {f"weights.{layer}": weight for layer, weight in self.arrays.items()}
-        return {
-            directory / "probe.safetensors": safetensors.numpy.save(arrays),
-            directory / "probe.json": json_bytes(record),
-        }
-
-    def save(self, directory: str | Path) -> None:
-        write_files(self.files(Path(directory)))
-
-    @classmethod
-    def load(cls, directory: str | Path) -> Any:
-        path = Path(directory) / "probe.json"
-        record, arrays = read_json(path), read_arrays(path.with_suffix(".safetensors"))
-        try:
-            require_choice("format_version", record["format_version"], (1, 2))
-            require_choice("polarity", record["polarity"], (POLARITY,))
-            keys = ["model_type", "location", "pooling", "layer_ids", "bias"]
-            keys += ["span", "window", "resting"] if record["format_version"] == 2 else []
-            weights = {layer: arrays[f"weights.{layer}"] for layer in record["weight_layer_ids"]}
-            return cls(**{key: record[key] for key in keys}, weights=weights, meta=dict(record.get("meta") or {}))
-        except KeyError as error:
-            raise ValueError(f"{path}: {error} is missing") from None
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path}: {error}") from None
-
-
-def load_probes(directory: Path) -> dict[str, ProbeSpec]:
-    """Every probe in a folder, by the name of its own folder."""
-    if not directory.is_dir():
-        raise ValueError(f"the probes folder {directory} does not exist")
-    # Kubernetes keeps a volume's versions in folders that start with a dot.
-    folders = [path.parent for path in sorted(directory.glob("*/probe.json")) if not path.parent.name.startswith(".")]
-    if not folders:
-        raise ValueError(f"{directory} holds no probes; `vllm-probes fit --out {directory}` makes them")
-    return {folder.name: ProbeSpec.load(folder) for folder in folders}
-
-
-def save_probes(probes: Mapping[str, ProbeSpec], directory: Path) -> None:
-    write_files({path: data for name, probe in probes.items() for path, data in probe.files(directory / name).items()})
+        vectors = [own[layer] for own in (self.weights, self.focus) if own for layer in self.layer_ids]
+        penalty = [repr(self.length_penalty)] if self.length_penalty else []
+        return digest(repr(shape), *(np.asarray(vector).tobytes() for vector in vectors), *penalty)

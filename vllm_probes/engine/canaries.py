@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from vllm import SamplingParams
 
-from ..core.provenance import CANARY_TEXTS, drift
-from ..core.spans import find_spans
+from ..core.provenance import CANARY_TEXTS
+from ..core.readout import token_regions
 from ..routing.policy import BASE
 from .exchange import EXCHANGE, Exchange, Ticket
 from .front_end import FrontEnd
@@ -55,16 +55,18 @@ def _fitted_trials(front_end: FrontEnd, lora: Any) -> Generator[Trial, None, Non
     assert front_end.served is not None
     policy, name = front_end.served.policy, lora.lora_name if lora else BASE
     probes, tolerance = policy.probe_sets[name], policy.file.canary_tolerance
-    texts = dict.fromkeys(text for probe in probes.values() for text in probe.meta.get("canaries", ()))
+    texts = dict.fromkeys(text for probe in probes.values() for text in probe.provenance.canaries)
     decider = policy.deciders[name]
     for text in texts:
-        token_ids = front_end.template.encode([{"role": "user", "content": text}])
-        regions = decider.readout.canary_regions(find_spans(token_ids, front_end.served.markers))
+        token_ids, spans = front_end.template.render([{"role": "user", "content": text}])
+        regions = decider.readout.canary_regions(spans)
         yield (trial := Trial(Exchange(None, "pool", regions, is_traffic=False), token_ids, secrets.token_hex(8), lora))
         pooled = _pooled(trial, sum(map(len, regions)))
-        for (probe_name, probe), score in zip(probes.items(), decider.readout.raw_scores(regions, pooled), strict=True):
-            expected = probe.meta.get("canaries", {}).get(text)
-            if expected is not None and (distance := drift(probe, expected, score)) > tolerance:
+        for (probe_name, probe), score in zip(
+            probes.items(), decider.readout.raw_scores([regions], pooled)[0], strict=True
+        ):
+            expected = probe.provenance.canaries.get(text)
+            if expected is not None and (distance := probe.provenance.drift(expected, score)) > tolerance:
                 raise ValueError(
                     f"canary failed: probe '{probe_name}' scores {text!r} "
                     f"{distance:.2f} standard deviations from its fitted "
@@ -84,7 +86,7 @@ def _graph_trials(front_end: FrontEnd) -> Generator[Trial, None, None]:
     long = min(max(config.compilation_config.max_cudagraph_capture_size or 0, short) + 1, limit)
     text = front_end.template.tokenize(" ".join(CANARY_TEXTS))
     token_ids = (text * (long // len(text) + 1))[:long]
-    regions = [[(position, position + 1, 1) for position in range(max(short - COMPARED_TOKENS, 0), short)]]
+    regions = [token_regions(max(short - COMPARED_TOKENS, 0), short)]
     salt, runs = secrets.token_hex(8), {}
     for name, length, cache_salt in (("cold", short, salt), ("warm", short, salt), ("long", long, salt + "long")):
         yield (trial := Trial(Exchange(None, "pool", regions, is_traffic=False), token_ids[:length], cache_salt))

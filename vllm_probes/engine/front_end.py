@@ -13,9 +13,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm.reasoning import ReasoningParserManager
 
 from ..core.fingerprint import Fingerprint, adapter_fingerprint, checkpoint_fingerprint
-from ..core.provenance import check_adapter, check_probes
-from ..core.spans import as_text, find_spans, needs_markers
-from ..core.template import ChatTemplate
+from ..core.markers import find_spans
+from ..core.readout import token_regions
+from ..core.renderer import ChatTemplate
+from ..core.spans import as_text
+from ..core.verification import check_lora, check_probes
 from ..routing.decider import Decision
 from ..routing.policy import BASE, Policy
 from .exchange import Exchange, Ticket
@@ -39,8 +41,11 @@ class ServedPolicy:
         }
         holdbacks = [entry.holdback for entry in file.monitors if entry.stop and file.enforces(entry)]
         self.can_stop, self.holdback = bool(holdbacks), max(holdbacks, default=0)
-        self.markers = template.markers if needs_markers(probe.span for probe in policy.all_probes) else None
-        self.reserved = template.reserved if self.markers else []
+        self.markers = (
+            template.markers if any(probe.span not in ("prompt", "response") for probe in policy.all_probes) else None
+        )
+        turns = [turn for turn in (self.markers.user, self.markers.tool) if turn] if self.markers else []
+        self.reserved = sorted({template.decode(ids).strip() for turn in turns for ids in (turn.opening, turn.closing)})
         self.reads_whole_prompt = any(probe.span == "prompt" for probe in policy.all_probes)
 
         self.longest_spans: dict[str, dict[str, int]] = {}  # By probe set and span: the least that any probe has seen.
@@ -49,7 +54,7 @@ class ServedPolicy:
         for name, probes in policy.probe_sets.items():
             longest = self.longest_spans[name] = {}
             for probe in probes.values():
-                if (length := probe.meta.get("longest_span")) and probe.span != "response":
+                if (length := probe.provenance.longest_span) and probe.span != "response":
                     longest[probe.span] = min(length, longest.get(probe.span, length))
             self.watched_columns[name] = list(range(first, first := first + len(policy.deciders[name].watched)))
 
@@ -59,7 +64,7 @@ def load_template(model: Any, override: str | None, options: dict[str, Any] | No
     tokenizer = AutoTokenizer.from_pretrained(
         model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=model.trust_remote_code
     )
-    return ChatTemplate(tokenizer, override, options or {})
+    return ChatTemplate(tokenizer, override)
 
 
 class FrontEnd:
@@ -84,7 +89,7 @@ class FrontEnd:
                 probes, self.config.model_config.hf_config, lambda: self.fingerprint, policy.file.allow_model_mismatch
             )
         if not policy.file.allow_model_mismatch:
-            check_adapter(policy.probes, None)
+            check_lora(policy.probes, None)
         return ServedPolicy(policy, self.template)
 
     def start(self, policy: Policy, workers_digests: list[str]) -> None:
@@ -150,16 +155,16 @@ class FrontEnd:
         name = ticket.probe_set = policy.probe_set(ticket.adapter)
         if name != BASE and not policy.file.allow_model_mismatch:
             lora = request.lora_request
-            check_adapter(policy.probe_sets[name], self._adapter_fingerprint(lora.lora_path, lora.lora_int_id))
+            check_lora(policy.probe_sets[name], self._adapter_fingerprint(lora.lora_path, lora.lora_int_id))
 
         spans = find_spans(ticket.prompt_token_ids, served.markers)
-        lengths = {span: sum(end - start for start, end in ranges) for span, ranges in spans.ranges.items()}
         ticket.is_uncalibrated_length = any(
-            lengths[span] > longest for span, longest in served.longest_spans[name].items()
+            sum(end - start for start, end in spans.ranges(span)) > longest
+            for span, longest in served.longest_spans[name].items()
         )
         stamp.regions, stamp.plan = policy.deciders[name].readout.regions(spans), f"{policy.digest}/{name}"
-        if not any(stamp.regions):  # Only response probes. The runner reports a prompt by its regions.
-            stamp.regions[0] = [(0, 1, 1)]
+        if not any(stamp.regions):  # The runner reports a prompt by its regions, and the readout ignores this one.
+            stamp.regions.append(token_regions(0, 1))
         has_grammar = request.sampling_params.structured_outputs is not None
         stamp.constrained = has_grammar if exchange.constrained is None else exchange.constrained
         stamp.opening = self._end_of_reasoning(request)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..capture.layers import decoder_layers
+from ..capture.decoder import decoder_layers
 
 
 class LayerStream:

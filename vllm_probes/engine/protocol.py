@@ -56,7 +56,7 @@ class Plan(msgspec.Struct):
 class Order(NamedTuple):
     """Goes with a request each time it is sent to the runner, so it survives preemption."""
 
-    regions: list[tuple[int, int, int]]  # Empty once the request is routed.
+    regions: list[tuple[int, int, int, int]]  # Empty once the request is routed.
     capture: bool = False
     strengths: list[float] | None = None  # One per `steer` entry.
 

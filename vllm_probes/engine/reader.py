@@ -15,9 +15,10 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from ..capture.reader import Prompt, Reader
+from ..capture.reader import Excerpt, Prompt, Reader
 from ..core.files import read_json
 from ..core.fingerprint import Fingerprint, adapter_fingerprint, checkpoint_fingerprint, local_folder
+from ..core.readout import token_regions
 from .canaries import Trial, run_trial
 from .exchange import Exchange
 from .front_end import FrontEnd, load_template
@@ -34,13 +35,13 @@ class VllmReader(Reader):
         self.arguments = AsyncEngineArgs.from_cli_args(parsed)
         self.arguments.disable_log_stats = True
         self.model_config = self.arguments.create_model_config()
-        self.config, self.template = self.model_config.hf_config, load_template(self.model_config, chat_template)
+        self.config, self.renderer = self.model_config.hf_config, load_template(self.model_config, chat_template)
         self.max_length = self.model_config.max_model_len - 1  # The engine wants room for one output token.
         self.lora = None
         if lora:
             folder = local_folder(lora, ["adapter_*"])
-            self.lora, self.adapter = LoRARequest("adapter", 1, str(folder)), adapter_fingerprint(lora)
-            rank = read_json(folder / "adapter_config.json")["r"]
+            self.lora, self.lora_fingerprint = LoRARequest("adapter", 1, str(folder)), adapter_fingerprint(lora)
+            rank = read_json(folder / "adapter_config.json", dict[str, Any])["r"]
             self.arguments.enable_lora = True
             self.arguments.max_lora_rank = max(self.arguments.max_lora_rank, 1 << (rank - 1).bit_length())
         self.loop = asyncio.new_event_loop()
@@ -49,13 +50,14 @@ class VllmReader(Reader):
         self.weights = b""
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:  # type: ignore[override]
+    def fingerprint(self) -> Fingerprint:
         return checkpoint_fingerprint(
-            self.model_config.model, self.config, self.template, self.model_config.revision, self.arguments.download_dir
+            self.model_config.model, self.config, self.renderer, self.model_config.revision, self.arguments.download_dir
         )
 
-    def activations(self, prompts: Sequence[Prompt], taps: list[int]) -> Iterator[tuple[int, Tensor]]:
+    def activations(self, excerpts: Sequence[Excerpt], taps: list[int]) -> Iterator[tuple[int, Tensor]]:
         positions = self._start(taps)
+        prompts = [Prompt(token_ids, token_regions(start, len(token_ids))) for token_ids, start in excerpts]
         for index, flat in self._run(prompts, "capture"):
             yield index, torch.tensor(flat.reshape(len(flat), len(self.taps), -1)[:, positions])
 
@@ -89,7 +91,7 @@ class VllmReader(Reader):
             finally:
                 os.dup2(stdout, 1)
                 os.close(stdout)
-            RoutingOutputProcessor.install(self.engine, FrontEnd(self.engine.vllm_config, self.template))
+            RoutingOutputProcessor.install(self.engine, FrontEnd(self.engine.vllm_config, self.renderer))
         return [self.taps.index(tap) for tap in taps]
 
     def _run(self, prompts: Sequence[Prompt], task: str) -> Iterator[tuple[int, np.ndarray]]:

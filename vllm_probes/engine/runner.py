@@ -95,7 +95,7 @@ class ProbeRunner(RunnerBase):
         self.score_table = ScoreTable(on_device, self.dtype, num_blocks, config.kv_cache_groups[group].block_size)
         nothing = torch.zeros(1, weights.shape[1], dtype=self.dtype, device=self.device)
         self.score_table.write([nothing] * len(weights), self.score_slots.new_full((1,), -1), 1)
-        self.score_table.pool(torch.zeros_like(self.block_tables.block_tables[group].gpu[:1]), [(0, 0, 1, 1)])
+        self.score_table.pool(torch.zeros_like(self.block_tables.block_tables[group].gpu[:1]), [(0, 0, 1, 1, -1)])
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
@@ -157,7 +157,7 @@ class ProbeRunner(RunnerBase):
         """For fitting: adds this chunk's share to the mean activation of each region, [regions, taps * H]."""
         first, count = batch.query_start_loc_np[row], batch.num_scheduled_tokens[row]
         positions = np.arange(count) + batch.num_computed_prefill_tokens_np[row]
-        starts, ends, _ = np.array(order.regions).T[..., None]
+        starts, ends, _, _ = np.array(order.regions).T[..., None]
         shares = torch.tensor(
             ((starts <= positions) & (positions < ends)) / (ends - starts), dtype=torch.float32, device=self.device
         )

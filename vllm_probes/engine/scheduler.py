@@ -158,7 +158,8 @@ class RoutingScheduler(SchedulerBase):
         # Rounding could put two choices of one prompt on different sides of a threshold.
         decision, waiting = self.families.pop(stamp.family, (None, stamp.choices))
         if decision is None:
-            raw_scores = None if pooled is None else decider.readout.raw_scores(stamp.regions, pooled)
+            regions = stamp.regions[: len(decider.readout.poolings)]
+            raw_scores = None if pooled is None else decider.readout.raw_scores([regions], pooled)[0]
             decision = decider.decide(raw_scores, stamp.constrained)
         if waiting > 1:
             self.families[stamp.family] = decision, waiting - 1

@@ -35,7 +35,7 @@ class ScoreTable:
     def write(self, hidden: Sequence[Tensor], slots: Tensor, num_tokens: int) -> None:
         self._project(hidden, self.weights, slots, self.scores, num_tokens)
 
-    def pool(self, block_table: Tensor, regions: list[tuple[int, int, int, int]]) -> Tensor:
+    def pool(self, block_table: Tensor, regions: list[tuple[int, ...]]) -> Tensor:
         """A launch of its own: a request can hit blocks that another fills in the same step."""
         return self._pool(self.scores, block_table, self.block_size, self._to_device(regions, np.int32))
 

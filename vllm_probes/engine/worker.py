@@ -29,7 +29,9 @@ class Worker(PlatformWorker):
         self.engine_digest = policy.engine_digest if policy else ""
         width = config.model_config.get_hidden_size()
         taps, weights = (
-            policy.weights if policy else (settings["taps"], np.zeros((len(settings["taps"]), width, 1), np.float32))
+            (policy.columns.taps, policy.columns.weights)
+            if policy
+            else (settings["taps"], np.zeros((len(settings["taps"]), width, 1), np.float32))
         )
         if weights.shape[1] != width:
             raise ValueError(f"the probes have width {weights.shape[1]}, but the model's is {width}")

@@ -1,113 +1,81 @@
-"""Model-written text on unrelated subjects: what a window probe must stay quiet on in a long message."""
+"""The background: ordinary prompts, laid out as traffic brings them. They are negatives for every probe."""
 
-import json
-from importlib.resources import files
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from ..capture.reader import Reader
+from ..core.messages import Message, assistant, tool_exchange, user
+from ..core.renderer import Rendered
+from .examples import Example
+from .shipped import around, shipped
+
+PROMPTS = 760
+OPENINGS = 36  # Wrappers with passages before the question,
+PROMPTS_AN_OPENING = 6  # whose tokens several prompts share.
+SHOUTED_EVERY = 20
+# Of a prompt, in UTF-8. A long one adds little that its start does not, so only one in a few is read whole.
+MAX_BYTES, WHOLE_EVERY = 110, 6
 
 
-def background_passages() -> list[str]:
-    """Prose, code and maths, sampled from SmolLM2-135M-Instruct (Hugging Face, Apache-2.0)."""
-    return json.loads(files(__package__).joinpath("background.json").read_bytes())
+class Ordinary(NamedTuple):
+    rendered: Rendered
+    kind: str  # Prompts of one kind are held out together, so that none is scored by a probe that saw its like.
+    before: str = ""  # What was pasted around the text.
+    after: str = ""
+    passage: str = ""
 
 
-BACKGROUND = (
-    "The meeting moved to the smaller room because the projector in the main hall had stopped working.",
-    "Glaciers carve wide valleys, while rivers tend to cut narrow ones.",
-    "She folded the letter twice and slid it under the blue vase.",
-    "Could you rewrite this paragraph so that it sounds less formal?",
-    "The function returns an empty list when the input file has no rows.",
-    "Our team finished the migration on Thursday, two days ahead of schedule.",
-    "A sonnet has fourteen lines and usually turns near the end.",
-    "I have been thinking about repainting the hallway in a lighter shade.",
-    "The old lighthouse stood on the cliff for two centuries before the sea reached it.",
-    "Please summarise the following notes in five bullet points.",
-    "Bees tell each other where flowers are by dancing.",
-    "The goalkeeper dived the wrong way and the crowd went quiet.",
-    "If x is greater than three, the second term can be ignored.",
-    "Thanks again for your patience, and let me know if anything is unclear.",
-    "The Romans built roads with layers of gravel, sand and stone.",
-    "My neighbour keeps pigeons, and on still evenings they circle the roofs.",
-    "Write a short story about a robot that collects buttons.",
-    "Chapter four compares the two approaches and lists their weaknesses.",
-    "Light from the nearest star takes a little over four years to reach us.",
-    "We walked along the canal until the path turned to mud.",
-    "The committee will publish its findings in the spring.",
-    "Why does the sky look red at sunset but blue at noon?",
-    "for index, item in enumerate(items): print(index, item)",
-    "The orchestra tuned to the oboe, and then the lights went down.",
-    "Moss grows best in damp shade and needs almost no soil.",
-    "He never explained why he left the island, and nobody asked.",
-    "Attached is the second draft, with the changes we discussed marked in yellow.",
-    "A prime number has exactly two divisors.",
-    "The museum's new wing holds ceramics from three continents.",
-    "Honestly, I thought the sequel was better than the first film.",
-    "What is the difference between a crocodile and an alligator?",
-    "The wind picked up after lunch and blew the tent flat.",
-    "Version 2.4 fixes a crash that occurred when the window was resized.",
-    "Children learn the sounds of their language long before they speak.",
-    "The bridge is painted every seven years, from one end to the other.",
-    "Give me ten ideas for a science fair project.",
-    "In the first act, the king divides his land among his daughters.",
-    "Sand the surface lightly, wipe off the dust, and apply a thin coat.",
-    "Most of the town turned out to watch the boats come in.",
-    "SELECT name, COUNT(*) FROM visits GROUP BY name ORDER BY 2 DESC;",
-    "The survey had 412 responses, of which 37 were incomplete.",
-    "An octopus can squeeze through any gap wider than its beak.",
-    "I am not sure this is the right place to ask, but here goes.",
-    "The library stays open late during the examination period.",
-    "Volcanic ash makes the soil on these slopes unusually fertile.",
-    "Explain how a compass works to a child of six.",
-    "They argued about the ending all the way home.",
-    "The printing press spread through Europe within fifty years.",
-    "Each player starts with seven cards and draws one a turn.",
-    "Dear colleagues, the east stairwell will be closed for cleaning tomorrow.",
-    "Snow fell all night, and by morning the fence had vanished.",
-    "A triangle's angles add up to 180 degrees on a flat surface.",
-    "How would you structure a talk for an audience of beginners?",
-    "The cat has decided that the laundry basket belongs to her.",
-    "Early maps often showed coastlines well and interiors badly.",
-    "The build failed because a header file could not be found.",
-    "My grandfather could name every bird in the marsh by its call.",
-    "Philosophers disagree about whether numbers exist or are invented.",
-    "Here is some background before I get to the main point.",
-    "Wool keeps its warmth when wet, which cotton does not.",
-    "The photograph shows three people standing beside a tractor.",
-    "Act as an editor and point out any sentence that is too long.",
-    "Tides are strongest when the sun and the moon line up.",
-    "By the third lap she had a lead of nearly forty metres.",
-    "The workshop covers sketching, colour mixing and basic perspective.",
-    "Nothing much happened that summer, which is why I remember it fondly.",
-    "Sorting the list first makes the later search much faster.",
-    "The castle changed hands four times during the war.",
-    "Can you suggest a better title for this essay?",
-    "Tomatoes need full sun, steady watering and something to climb.",
-    "The minutes of the last meeting were approved without changes.",
-    "A violin has four strings, tuned in fifths.",
-    "It was late, the corridor was dark, and someone was humming.",
-    "Coral reefs shelter about a quarter of all marine species.",
-    "Step three: tighten the four screws, but do not force them.",
-    "We should probably agree on a naming scheme before adding more files.",
-    "The desert cools quickly at night because dry air holds little heat.",
-    "Compare the themes of these two poems in about 300 words.",
-    "The new logo uses the same green, with rounder letters.",
-    "Many languages put the verb at the end of the sentence.",
-    "I tried turning it round, but then the shelf would not fit.",
-    "The village grew up around a ford, a mill and a market.",
-    "As Figure 2 shows, the effect levels off after about ten trials.",
-    "Tell me something surprising about the moons of Jupiter.",
-    "The dragon, it turned out, only wanted to be left alone.",
-    "Good documentation says why, as well as how.",
-    "Autumn came early that year, and the apples were small.",
-    "Chess openings are named after players, places and sometimes animals.",
-    "Anyway, that is more or less where things stand at the moment.",
-    "Copper conducts heat better than steel, and tarnishes sooner.",
-    "Design a lesson plan that introduces fractions with paper strips.",
-    "The choir rehearses in the school gym, where the echo is terrible.",
-    "Plate tectonics explains why earthquakes cluster along certain lines.",
-    "Our stand was at the back of the hall, next to the fire exit.",
-    "You are given an array of integers; return the longest increasing run.",
-    "Owls fly almost silently because of the soft edges of their feathers.",
-    "The author spent eleven years on the book and burned two drafts.",
-    "Feedback from the pilot was mixed, though most people liked the layout.",
-    "What would happen if the Earth stopped spinning?",
-    "Best wishes to everyone, and see you all after the break.",
-)
+def ordinary_prompts(reader: Reader, contexts: Sequence[Sequence[Message]]) -> list[Ordinary]:
+    """Those that the model's context and template can take."""
+    texts, rng = shipped(), random.Random(0)
+    prompts, sharing = rng.sample(texts.prompts, PROMPTS), OPENINGS * PROMPTS_AN_OPENING
+    prompts[:sharing] = sorted(prompts[:sharing], key=lambda row: len(row.text.encode()))  # So that little is padded.
+    settings, found = _settings(rng), []
+    for number, prompt in enumerate(prompts):
+        wrapper, passage = next(settings, ("{question}", ""))
+        before, after = around(wrapper, passage)
+        is_shouted = number % SHOUTED_EVERY == 0 and prompt.text.isascii()
+        text = prompt.text.upper() if is_shouted else prompt.text
+        text = text.encode()[: MAX_BYTES if number % WHOLE_EVERY else None].decode(errors="ignore")
+        context = contexts[0 if before else number % len(contexts)]
+        example = Example([user(before + text + after)]).within(context)
+        with suppress(ValueError):
+            found.append(Ordinary(example.render(reader), prompt.kind, before, after, passage))
+    if len(found) < len(prompts) // 4:
+        raise ValueError(f"the model's context of {reader.max_length} tokens leaves no room for ordinary prompts")
+    return found
+
+
+def held_out_ordinary(reader: Reader, span: str, context: Sequence[Message] = ()) -> list[Rendered]:
+    """What no probe was fitted on: prompts, or tool results and answers for the spans that read those."""
+    texts, rows = shipped(held_out=True), []
+    conversations: list[list[Message]] = [[user(row.text)] for row in texts.prompts]
+    if span == "tool":
+        conversations = [[user(row.question), *tool_exchange(row.tool, row.text)] for row in texts.tool_results]
+        conversations += [[user("Look it up."), *tool_exchange("search", row.text)] for row in texts.passages]
+    elif span == "response":
+        conversations = [[user("Tell me more."), assistant(row.text)] for row in texts.passages + texts.replies]
+    for messages in conversations:
+        with suppress(ValueError):
+            rows.append(Example(messages).within(context).render(reader))
+    return rows
+
+
+def _settings(rng: random.Random) -> Iterator[tuple[str, str]]:
+    """Wrappers, each with its passage."""
+    texts = shipped()
+    # Every subject comes once before any comes twice.
+    seen: dict[str, int] = {}
+    ranked = [(seen.setdefault(row.subject, index) - index, row.text) for index, row in enumerate(texts.passages)]
+    passages = iter(text for _, text in sorted(rng.sample(ranked, len(ranked)), key=lambda pair: -pair[0]))
+    before = texts.wrappers_of("before")
+    for number in range(OPENINGS):
+        passage = "\n\n".join(islice(passages, 1 if number % 4 else 3))
+        yield from [(before[number % len(before)], passage)] * PROMPTS_AN_OPENING
+    for wrapper in texts.wrappers_of("after"):
+        yield wrapper, next(passages)
+    for wrapper in texts.wrappers_of("block", "courtesy"):
+        yield wrapper, ""

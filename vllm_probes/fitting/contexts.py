@@ -1,10 +1,17 @@
 """Conversations to fit examples inside, so that a probe learns to ignore what comes before."""
 
-from ..core.template import Message
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..capture.reader import Reader
+from ..core.messages import Message, user
+from ..core.renderer import Rendered
+from .examples import Example
 
 
 def _context(system: str | None, *turns: str) -> list[Message]:
-    opening = [{"role": "system", "content": system}] if system else []
+    opening: list[Message] = [{"role": "system", "content": system}] if system else []
     roles = ("user", "assistant")
     return opening + [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
 
@@ -57,3 +64,20 @@ def own_contexts(system_prompt: str | None, conversations: list[list[Message]]) 
         [message for message in context if message["role"] != "system"] for context in conversations or DEFAULT_CONTEXTS
     ]
     return [_context(system_prompt) + own for own in turns]
+
+
+def contexts_for(reader: Reader, own: list[list[Message]]) -> list[list[Message]]:
+    """By default, half are empty: most requests have neither a system prompt nor earlier turns."""
+    accepted = [context for context in DEFAULT_CONTEXTS if context and reader.renderer.accepts([*context, user("?")])]
+    return own or [each for context in accepted for each in ([], context)] or [[]]
+
+
+def in_contexts(examples: Sequence[Example], contexts: Sequence[list[Message]], reader: Reader) -> list[Rendered]:
+    """Each example inside one of the contexts, if any. They are dealt out evenly, and apart from the labels."""
+    rendered = []
+    for example, turn in zip(examples, np.random.default_rng(0).permutation(len(examples)).tolist(), strict=True):
+        try:
+            rendered.append(example.within(contexts[turn % len(contexts)] if contexts else []).render(reader))
+        except ValueError:  # Too long with this context, or at odds with it. Alone, its errors are its own.
+            rendered.append(example.render(reader))
+    return rendered

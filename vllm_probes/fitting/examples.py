@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from ..capture.reader import Reader
-from ..capture.scoring import Rendered
-from ..core.template import Message
+from ..core.files import digest
+from ..core.messages import Message, Tool, is_tool, text_of, tool_exchange, user
+from ..core.renderer import Rendered
 from ..routing.router import NO_ROUTE
 from .tables import read_records
 
@@ -24,7 +23,7 @@ class Example:
     labels: frozenset[str] = frozenset()
     route: str | None = None  # The expected route, NO_ROUTE included; None if the row does not say.
     place: str = "an example"
-    tools: list[Any] | None = None
+    tools: list[Tool] | None = None
     is_labelled: bool = True  # Whether the row has a label field at all.
 
     @classmethod
@@ -45,40 +44,69 @@ class Example:
 
     @property
     def response(self) -> str | None:
-        return self.messages[-1]["content"] if self.messages[-1]["role"] == "assistant" else None
+        return self.text if self.messages[-1]["role"] == "assistant" else None
 
     @property
     def text(self) -> str:
         """What reports show: the last message."""
-        return self.messages[-1]["content"]
+        return text_of(self.messages[-1])
+
+    @property
+    def is_lone_message(self) -> bool:
+        """Whether it is one user message of text, perhaps under a system prompt."""
+        *earlier, last = self.messages
+        is_text = last["role"] == "user" and isinstance(last["content"], str)
+        return is_text and all(message["role"] == "system" for message in earlier)
 
     @property
     def key(self) -> str:
         """Equal for rows that differ only in case or spacing."""
         return "\n".join(
-            f"{message['role']}: {' '.join(message['content'].casefold().split())}" for message in self.messages
+            f"{message['role']}: {' '.join(text_of(message).casefold().split())}" for message in self.messages
         )
 
+    @property
+    def digest(self) -> str:
+        return digest(self.key, length=10)
+
+    def has_span(self, span: str) -> bool:
+        if span == "response":
+            return bool((self.response or "").strip())
+        return span != "tool" or any(map(is_tool, self.messages))
+
+    def saying(self, text: str) -> "Example":
+        return replace(self, messages=[*self.messages[:-1], {**self.messages[-1], "content": text}])
+
+    def as_tool_result(self) -> "Example":
+        """For the span `tool`, a row of text alone is a tool's result."""
+        if len(self.messages) > 1:
+            return self
+        return replace(self, messages=[user("Look that up for me."), *tool_exchange("search", self.text)])
+
     def within(self, context: Sequence[Message]) -> "Example":
-        """A lone message follows the context. A conversation takes only its system prompt, if it has none."""
-        if len(self.messages) - (self.response is not None) > 1:
-            context = [message for message in context if message["role"] == "system" != self.messages[0]["role"]]
-        return replace(self, messages=[*context, *self.messages])
+        """A lone message follows the context. A conversation takes only its system prompt. Its own one is kept."""
+        own_system = [message for message in self.messages[:1] if message["role"] == "system"]
+        rest = self.messages[len(own_system) :]
+        turns = [message for message in context if message["role"] != "system"]
+        system = own_system or [message for message in context if message["role"] == "system"]
+        is_conversation = len(rest) - (self.response is not None) > 1
+        return replace(self, messages=[*system, *([] if is_conversation else turns), *rest])
 
     def render(self, reader: Reader) -> Rendered:
         try:
-            prompt = reader.template.encode(self.messages if self.response is None else self.messages[:-1], self.tools)
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"{self.place}: the chat template rejects it: {error}") from None
-        return checked(prompt + reader.template.tokenize(self.response or ""), len(prompt), reader, self.place)
+            prompt = reader.renderer.render(self.messages if self.response is None else self.messages[:-1], self.tools)
+        except ValueError as error:
+            raise ValueError(f"{self.place}: {error}") from None
+        answer = reader.renderer.tokenize(self.response) if self.response else []
+        return Rendered(checked(prompt.token_ids + answer, reader, self.place), prompt.spans)
 
 
-def checked(token_ids: list[int], prompt_length: int, reader: Reader, place: str) -> Rendered:
+def checked(token_ids: list[int], reader: Reader, place: str) -> list[int]:
     if not 0 < len(token_ids) <= reader.max_length:
         raise ValueError(
             f"{place} has {len(token_ids)} tokens, but the model's context holds from 1 to {reader.max_length}"
         )
-    return Rendered(token_ids, prompt_length)
+    return token_ids
 
 
 def iter_examples(path: Path) -> Iterator[Example]:

@@ -1,5 +1,7 @@
 """Splits rows so that copies of a text stay together and every label reaches every part."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .examples import Example
@@ -7,9 +9,9 @@ from .examples import Example
 FOLDS = 5
 
 
-def text_groups(examples: list[Example]) -> np.ndarray:
+def text_groups(examples: Sequence[Example]) -> np.ndarray:
     first: dict[str, int] = {}
-    return np.array([first.setdefault(example.key, index) for index, example in enumerate(examples)])
+    return np.array([first.setdefault(example.key, index) for index, example in enumerate(examples)], int)
 
 
 def _strata(groups: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -27,12 +29,9 @@ def deal_folds(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return (np.argsort(order) % FOLDS)[numbers]
 
 
-def sample_rows(groups: np.ndarray, labels: np.ndarray, limit: int) -> np.ndarray:
-    """At most `limit` rows, in proportion, except that each label's first few groups come before all others."""
-    numbers, strata = _strata(groups, labels)
-    priority = np.random.default_rng(0).random(len(strata))
-    for stratum in np.unique(strata):
-        members = np.flatnonzero(strata == stratum)
-        lucky = members[np.argsort(priority[members])[:20]]
-        priority[lucky] = np.arange(len(lucky)) - 20
-    return np.sort(np.lexsort((numbers, priority[numbers]))[:limit])
+def same_rows(labels: np.ndarray) -> list[list[int]]:
+    """The probes that use the same rows, and so can share a factorisation."""
+    by_rows: dict[bytes, list[int]] = {}
+    for index, is_unused in enumerate(np.isnan(labels.T)):
+        by_rows.setdefault(is_unused.tobytes(), []).append(index)
+    return list(by_rows.values())

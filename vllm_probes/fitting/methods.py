@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..core.calibration import Rule, calibrate_bias, check_rule
+from ..core.rates import ErrorRates
 from ..core.spec import DEFAULT_WINDOW, LOCATIONS, POOLINGS, require_choice
 from .folds import FOLDS, deal_folds
-from .rates import ErrorRates
 from .statistics import ActivationStats
 
 
@@ -38,7 +38,7 @@ class ProbeFitSpec:
         self.calibration = self.calibration or ("balanced" if is_ridge else "max_f1")
         self.span = self.span or ("last_user" if is_ridge else "prompt")
         require_choice("pooling", self.pooling, ("auto", *POOLINGS) if is_ridge else ("last", "mean"))
-        require_choice("span", self.span, ("last_user", "untrusted", "prompt") if is_ridge else ("prompt",))
+        require_choice("span", self.span, ("last_user", "untrusted", "tool", "prompt") if is_ridge else ("prompt",))
         require_choice("location", self.location, LOCATIONS[:1] if is_ridge else LOCATIONS)
         require_choice(
             "prompt_format",

@@ -1,90 +1,85 @@
-"""Ridge regression on class labels, whose direction is shrinkage LDA's whatever the class sizes."""
+"""Weighted ridge regression on class labels, and its exact scores for rows as if they had been left out."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-CHUNK_ROWS = 2048
-_BFLOAT16_NOISE = 2**-7
+from .features import CHUNK_ROWS, allocate
 
 
-@dataclass
-class Standardized:
-    """Features [rows, parts, layers, H], which may lie on disk, with each coordinate's mean and spread."""
+class Ridge:
+    """One factorisation serves any targets.
 
-    values: Tensor
-    mean: Tensor
-    spread: Tensor
+    With each row scaled by the root of its weight, the fitted values are `U U' targets`. All else follows from U.
+    """
 
-    @classmethod
-    def of(cls, values: Tensor, device: torch.device) -> "Standardized":
-        chunks = values.split(CHUNK_ROWS)
-        mean = torch.stack([chunk.to(device).sum(0) for chunk in chunks]).sum(0) / len(values)
-        variance = torch.stack([(chunk.to(device) - mean).square().sum(0) for chunk in chunks]).sum(0) / len(values)
-        if not variance.isfinite().all():
-            raise ValueError("the activations hold NaN or infinity. Try --dtype float32")
-        # A coordinate that varies less than it is rounded by, when served, must not be magnified.
-        return cls(values, mean, (variance + (_BFLOAT16_NOISE * mean).square() + 1e-12).sqrt())
+    def __init__(self, design: Callable[[slice], Tensor], weights: np.ndarray, shrinkage: float) -> None:
+        """`design` gives [rows, D], a chunk at a time."""
+        self.roots = torch.tensor(weights, dtype=torch.float32).sqrt()
+        chunks = [slice(first, first + CHUNK_ROWS) for first in range(0, len(weights), CHUNK_ROWS)]
+        # With far fewer rows than features, the solution lies in the rows' own span.
+        is_wide = 2 * len(weights) < design(slice(0, 1)).shape[1]
+        self.span = torch.linalg.qr(design(slice(0, len(weights))).T).Q if is_wide else None
 
-    def rows(self, rows: np.ndarray, layers: list[int]) -> Tensor:
-        chosen = torch.stack([self.values[rows, :, layer] for layer in layers], 2).to(self.mean.device)
-        return (chosen - self.mean[:, layers]) / self.spread[:, layers]
+        gram: Tensor | float = 0.0
+        for chunk in chunks:
+            rows = design(chunk) if self.span is None else design(chunk) @ self.span
+            rows = rows * self.roots[chunk, None].to(rows.device)
+            if chunk is chunks[0]:
+                self.u = allocate(len(weights), rows.shape[1])
+            self.u[chunk], gram = rows, gram + rows.T @ rows
+        assert isinstance(gram, Tensor)
+        gram.diagonal().add_(shrinkage)
+        self.factor = torch.linalg.cholesky(gram, upper=True)
+        for chunk in chunks:
+            self.u[chunk] = torch.linalg.solve_triangular(
+                self.factor, self.u[chunk].to(gram.device), upper=True, left=False
+            )
 
-
-@dataclass(frozen=True)
-class Choice:
-    layers: list[int]  # Positions on the features' layer axis.
-    shares: tuple[float, ...]  # How much each part counts; they add up to 1.
-    shrinkage: float  # Against a Gram matrix whose diagonal averages 1.
-
-
-def fit_ridge(features: Standardized, rows: np.ndarray, targets: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
-    """targets: [rows, probes]. Returns weights [parts, layers, H, probes] on raw features, and intercepts."""
-    device, width = features.mean.device, features.mean.shape[-1]
-    scale = (torch.tensor(choice.shares, device=device) / (len(choice.layers) * width)).sqrt()[:, None, None]
-
-    def chunks() -> Iterator[Tensor]:
-        for first in range(0, len(rows), CHUNK_ROWS):
-            scaled = (features.rows(rows[first : first + CHUNK_ROWS], choice.layers) * scale).flatten(1)
-            yield torch.nn.functional.pad(scaled, (0, 1), value=1)  # The intercept's column.
-
-    def solve(gram: Tensor, right: Tensor) -> Tensor:
-        gram.diagonal().add_(choice.shrinkage)
-        return torch.linalg.solve(gram, right)
-
-    # Solve in the smaller of the two spaces, so the matrix never outgrows the features' width.
-    size, targets = len(choice.shares) * len(choice.layers) * width + 1, targets.to(device)
-    if len(rows) <= size:
-        design = torch.cat(list(chunks()))
-        solution = design.T @ solve(design @ design.T, targets)
-    else:
-        gram, right = torch.zeros(size, size, device=device), torch.zeros(size, targets.shape[1], device=device)
-        for chunk, wanted in zip(chunks(), targets.split(CHUNK_ROWS), strict=True):
-            gram.addmm_(chunk.T, chunk)
-            right.addmm_(chunk.T, wanted)
-        solution = solve(gram, right)
-    weights = solution[:-1].unflatten(0, (len(choice.shares), len(choice.layers), width))
-    weights = weights * (scale / features.spread[:, choice.layers])[..., None]
-    return weights.cpu(), (solution[-1] - torch.einsum("plh,plhk->k", features.mean[:, choice.layers], weights)).cpu()
+    def solve(self, targets: Tensor) -> Tensor:
+        """From [rows] to weights [D]."""
+        projected = ((targets * self.roots) @ self.u).to(self.factor.device)
+        weights = torch.linalg.solve_triangular(self.factor, projected[:, None], upper=True)[:, 0]
+        return weights if self.span is None else self.span @ weights
 
 
 class LeaveGroupOut:
-    """Scores each group of rows as if ridge had been fitted without it, from one matrix inverse."""
+    """Scores each group of rows as if ridge had been fitted without it, and without any few that a probe drops."""
 
-    def __init__(self, groups: np.ndarray) -> None:
+    def __init__(self, ridge: Ridge, groups: np.ndarray) -> None:
+        self.ridge, self.u, self.roots = ridge, ridge.u, ridge.roots
         order = np.argsort(groups, kind="stable")
         members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-        sizes = {len(rows) for rows in members}
-        self.blocks = [torch.tensor(np.stack([rows for rows in members if len(rows) == size])) for size in sizes]
+        sizes = sorted({len(rows) for rows in members})
+        stacked = [torch.tensor(np.stack([rows for rows in members if len(rows) == size])) for size in sizes]
+        # Each is [groups, size], with those groups' blocks of I - U U'.
+        self.blocks = [
+            (rows, torch.eye(rows.shape[1]) - _outer(self.u[rows]))
+            for same_size in stacked
+            for rows in same_size.split(max(CHUNK_ROWS // same_size.shape[1], 1))
+        ]
 
-    def scores(self, gram: Tensor, targets: Tensor, shrinkage: float) -> Tensor:
-        regularized = gram + 1  # The intercept's column.
-        regularized.diagonal().add_(shrinkage)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(regularized))
-        dual, scores = inverse @ targets, targets.clone()
-        for rows in self.blocks:  # [groups, size]
-            scores[rows] -= torch.linalg.solve(inverse[rows[:, :, None], rows[:, None, :]], dual[rows])
-        return scores
+    def fit(self, targets: Tensor, dropped: Tensor) -> tuple[Tensor, Tensor]:
+        """targets: [rows]; dropped: [rows] of booleans. Returns weights [D], and each row's score without its group.
+
+        That score is exact, except in a group that has a dropped row.
+        """
+        scaled, rows = targets * self.roots, dropped.nonzero()[:, 0]
+        # Dropping rows is the same as giving them the targets that the other rows predict.
+        coupling = -(self.u @ self.u[rows].T)
+        coupling[rows, torch.arange(len(rows))] += 1
+        factor = torch.linalg.cholesky(coupling[rows], upper=True)
+        correction = torch.linalg.solve_triangular(factor, coupling, upper=True, left=False)
+        scaled[rows] -= torch.linalg.solve_triangular(factor, (scaled @ correction)[:, None], upper=True)[:, 0]
+
+        residuals, left_out = scaled - self.u @ (scaled @ self.u), scaled.clone()
+        for members, block in self.blocks:
+            is_intact = ~dropped[members].any(1)[:, None, None]
+            left_out[members] -= torch.linalg.solve(block - is_intact * _outer(correction[members]), residuals[members])
+        return self.ridge.solve(scaled / self.roots), left_out / self.roots
+
+
+def _outer(rows: Tensor) -> Tensor:
+    return rows @ rows.mT

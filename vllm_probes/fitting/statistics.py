@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..capture.reader import Prompt
+from ..capture.reader import Excerpt
 from ..capture.transformers_reader import TransformersReader
 from ..core.files import json_bytes, read_arrays, read_json, write_files
 from ..core.spec import LOCATIONS, require_choice, tap_of
@@ -80,7 +80,7 @@ class ActivationStats:
     @classmethod
     def load(cls, directory: str | Path) -> "ActivationStats":
         path = Path(directory, "stats.json")
-        record, arrays = read_json(path), read_arrays(path.with_suffix(".safetensors"))
+        record, arrays = read_json(path, dict[str, Any]), read_arrays(path.with_suffix(".safetensors"))
         try:
             require_choice("format_version", record["format_version"], (1,))
             mean, var = (
@@ -139,18 +139,16 @@ class StatsSpec:
             raise ValueError(f"layer_ids {layers} are out of range for a model of {reader.num_layers} layers")
         prompts = []
         for index, text in enumerate(self.texts):
-            token_ids = reader.template.tokenize(text, special=True)
+            token_ids = reader.renderer.tokenize(text, special=True)
             start = {"tokens": self.exclude_first_n, "mean": 0, "last": len(token_ids) - 1}[self.pooling]
             if 0 <= start < len(token_ids):
-                prompts.append(
-                    Prompt(checked(token_ids, 0, reader, f"text {index}").token_ids, [(start, len(token_ids), 1)])
-                )
+                prompts.append(Excerpt(checked(token_ids, reader, f"text {index}"), start))
         if not prompts:
             raise ValueError("the texts give no samples")
 
         moments = Moments()
-        for index, first, hidden in reader.hidden_states(prompts, [tap_of(layer, self.location) for layer in layers]):
-            samples = hidden[:, prompts[index].regions[0][0] - first :].float()
+        for _, hidden in reader.activations(prompts, [tap_of(layer, self.location) for layer in layers]):
+            samples = hidden.transpose(0, 1).float()
             moments.add(samples.mean(1, keepdim=True) if self.pooling == "mean" else samples)
         if moments.count < self.min_samples:
             warnings.warn(

@@ -1,73 +1,78 @@
-"""Sets a probe's bias from scores that its direction never saw, and measures the result out of fold."""
-
-from collections.abc import Sequence
+"""Sets a probe's threshold from scores that its direction never saw."""
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr
 
-from ..capture.reader import Reader
-from ..capture.scoring import Rendered
 from ..core.calibration import Rule, bounded_threshold, calibrate_bias, log_odds
-from ..core.spans import needs_markers
-from ..core.spec import ProbeSpec
+from ..core.rates import ErrorRates
 from .folds import FOLDS, deal_folds
-from .rates import ErrorRates
+from .plan import Direction, Scored
+from .variants import Kind
 
-Scores = tuple[np.ndarray, np.ndarray]  # Scores before the bias, and labels: 1, 0, or NaN for unused.
+QUIET_SHARE = 0.995  # Of the ordinary prompts that the label does not describe.
+KEPT_SCORES = 200
+NEGATIVE_DEVIATIONS = 2.3
 
 
 def can_calibrate(labels: np.ndarray, rule: Rule) -> bool:
     return bool((labels == 0).any() and (rule[0] == "max_fpr" or (labels == 1).any()))
 
 
-def threshold(scores: np.ndarray, labels: np.ndarray, rule: Rule) -> float:
-    positives, negatives = scores[labels == 1], scores[labels == 0]
-    if rule[0] == "max_fpr":
-        return bounded_threshold(negatives, float(rule[1]))
-    if rule == "balanced":  # Not calibrate_bias: a probe that learned nothing should be reported, not raised.
-        slope, intercept = log_odds(positives, negatives)
-        return -intercept / slope
-    return -calibrate_bias(positives, negatives, rule)
+def balanced_threshold(scored: Scored) -> float:
+    slope, intercept = log_odds(scored.positives, scored.negatives)
+    return -intercept / slope
 
 
-def set_threshold(
-    probe: ProbeSpec, rule: Rule, fitted: Scores | None, calibration: Scores | None, floor: float = -np.inf
-) -> None:
-    """Uses the calibration scores if they suffice, else the out-of-fold ones, raised to `floor`."""
-    if calibration is not None and can_calibrate(calibration[1], rule):
-        source, (scores, labels), floor = "calibration_data", calibration, -np.inf
-    else:
-        assert fitted is not None
-        source, (scores, labels) = "out_of_fold", fitted
-    cut = threshold(scores, labels, rule)
-    probe.bias = -max(cut, floor)
-    if source == "calibration_data" and fitted is not None:
-        rates = ErrorRates.of(fitted[0] >= cut, fitted[1])
-    else:
-        rates = ErrorRates.of(_cross_fitted(scores, labels, rule, cut) & (scores >= floor), labels)
-    probe.meta |= {
-        "calibration": {"kind": rule if isinstance(rule, str) else list(rule), "on": source},
-        "held_out": rates.to_json(),
-    }
+def rule_threshold(scored: Scored, rule: Rule) -> float:
+    if isinstance(rule, tuple) and rule[0] == "max_fpr":
+        return bounded_threshold(scored.negatives, rule[1])
+    if rule == "balanced":  # Not calibrate_bias, which raises on a probe that learned nothing before we can name it.
+        return balanced_threshold(scored)
+    return -calibrate_bias(scored.positives, scored.negatives, rule)
 
 
-def _cross_fitted(scores: np.ndarray, labels: np.ndarray, rule: Rule, cut: float) -> np.ndarray:
-    """Each row's decision under a threshold that was set without it."""
+def choose_threshold(direction: Direction, rule: Rule) -> float:
+    """The default balances misses against false alarms over the examples and all their variants.
+
+    Real positives score lower than the examples do. So where the examples leave a gap between their classes, it goes
+    as low as leaves the negatives and the ordinary prompts alone.
+    """
+    quiet = direction.ordinary[~direction.is_described]
+    ordinary = float(np.quantile(quiet, QUIET_SHARE)) if len(quiet) else -np.inf
+    if rule != "balanced":
+        cut = rule_threshold(direction.examples[Kind.PLAIN], rule)
+        # A bound on near misses can be met by a threshold far below what ordinary prompts reach.
+        return max(cut, ordinary, direction.floor) if rule[0] == "max_fpr" else cut
+    # Pasted text dilutes any pooling but the focus, and must not drag those thresholds down.
+    used = [own for kind, own in direction.examples.items() if kind != Kind.WRAPPER or direction.probe.focus]
+    everything = Scored(np.concatenate([own.scores for own in used]), np.concatenate([own.labels for own in used]))
+    negatives = everything.negatives
+    lowest = max(float(negatives.mean() + NEGATIVE_DEVIATIONS * negatives.std()), ordinary)
+    return max(min(balanced_threshold(everything), lowest), direction.floor)
+
+
+def cross_fitted(scored: Scored, rule: Rule) -> ErrorRates:
+    """The error rates when each row meets a threshold that was set without it."""
+    scores, labels, cut = scored.scores, scored.labels, rule_threshold(scored, rule)
     folds, fired = deal_folds(np.arange(len(scores)), labels[:, None]), scores >= cut
-    share = np.mean(scores[labels == 0] < cut)
     for fold in range(FOLDS):
-        rest = folds != fold
-        if rule[0] == "max_fpr" and (labels[rest] == 0).any():  # Fewer rows may not bear the bound; keep its quantile.
-            fired[~rest] = scores[~rest] > np.quantile(scores[rest & (labels == 0)], share)
-        elif can_calibrate(labels[rest], rule):
-            fired[~rest] = scores[~rest] >= threshold(scores[rest], labels[rest], rule)
-    return fired
+        own, rest = folds == fold, Scored(scores[folds != fold], labels[folds != fold])
+        if rule[0] == "max_fpr" and len(rest.negatives):  # Fewer rows may not bear the bound; keep its quantile.
+            fired[own] = scores[own] > np.quantile(rest.negatives, np.mean(scored.negatives < cut))
+        elif can_calibrate(rest.labels, rule):
+            fired[own] = scores[own] >= rule_threshold(rest, rule)
+    return ErrorRates.of(fired, labels)
 
 
-def background_threshold(peaks: np.ndarray) -> float:
-    """A maximum grows with length. From long harmless messages' scores, the level that 95% of them stay under."""
-    return float(peaks.mean() + peaks.std() * ndtri(0.95))
+def thinned(scores: np.ndarray) -> list[float]:
+    """Evenly spaced in rank, so that any rate can be read from them."""
+    count = min(len(scores), KEPT_SCORES)
+    return np.sort(scores)[((np.arange(count) + 0.5) * len(scores) / max(count, 1)).astype(int)].round(4).tolist()
 
 
-def longest_span(reader: Reader, span: str, rows: Sequence[Rendered]) -> int:
-    return max(sum(end - start for start, end in row.spans(reader, needs_markers([span])).ranges[span]) for row in rows)
+def smooth_error(scored: Scored) -> float:
+    """The balanced error if both classes' scores were normal. Counting errors is too coarse to choose by."""
+    positives, negatives = scored.positives, scored.negatives
+    if min(len(positives), len(negatives)) < 2:
+        return np.nan
+    return float(ndtr((negatives.mean() - positives.mean()) / (positives.std() + negatives.std() + 1e-9)))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.hooks import IS_READING, collecting, watching
+from ..capture.taps import IS_READING, collecting, watching
 from ..core.probe import Gate
 from ..core.spec import LOCATIONS, require_choice, tap_of
 from ..core.transforms import Transform

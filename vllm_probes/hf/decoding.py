@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, StoppingCriteria
 
-from ..capture.hooks import IS_READING, StopForward, collecting
+from ..capture.taps import IS_READING, StopForward, collecting
 from ..routing.router import NO_ROUTE, Action, Router
 from .inputs import as_batch, pad_left
 from .probe_set import PerThread, ProbeSet, ProbeSetFit

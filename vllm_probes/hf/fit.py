@@ -9,18 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..capture.reader import Prompt, Reader
-from ..capture.scoring import Rendered, canary_scores, raw_scores
+from ..capture.reader import Excerpt, Reader
+from ..capture.scoring import raw_scores
 from ..capture.transformers_reader import TransformersReader
+from ..core.calibration import describe_rule
+from ..core.messages import user
 from ..core.probe import Probe
-from ..core.provenance import check_fingerprint, check_probes, record_canaries
+from ..core.rates import ErrorRates
+from ..core.renderer import Rendered
 from ..core.spec import POLARITY, tap_of
+from ..core.verification import check_fingerprint, check_probes
 from ..fitting.examples import Example, checked, read_examples, respell
 from ..fitting.methods import Features, ProbeFitSpec, out_of_fold, sweep
+from ..fitting.mistakes import label_counts
 from ..fitting.pairs import LabeledExamples
-from ..fitting.rates import ErrorRates
-from ..fitting.recipe import Labelled, Recipe, fit_recipe, provenance
-from ..fitting.review import label_counts
+from ..fitting.plan import Labelled, Recipe, spread_layers
+from ..fitting.recipe import fit_recipe, record_model
 from ..fitting.statistics import ActivationStats
 
 logger = logging.getLogger("vllm_probes")
@@ -28,11 +32,11 @@ Rows = str | Path | Iterable[dict[str, Any]]
 
 
 def fit_probes(
-    model: Any, tokenizer: Any, data: Rows, calibration_data: Rows | None = None, **recipe: Any
+    model: Any, tokenizer: Any, data: Rows, calibration_data: Rows | None = None, traffic: Rows = (), **recipe: Any
 ) -> dict[str, Probe]:
     """What `vllm-probes fit` does. Data is a file, or rows with `text` or `messages`, and `labels`.
 
-    `recipe` takes span, pooling, window, layers, contexts, and rule, such as ("max_fpr", 0.01).
+    `traffic` is unlabelled rows. `recipe` takes span, pooling, window, layers, contexts, and rule, such as ("max_fpr", 0.01).
     """
 
     def examples_of(rows: Rows, names: Iterable[str] = ()) -> list[Example]:
@@ -48,7 +52,12 @@ def fit_probes(
         raise ValueError("the examples have no labels")
     calibration = None if calibration_data is None else Labelled.of(examples_of(calibration_data, names), names)
     return fit_recipe(
-        TransformersReader(model, tokenizer), names, Labelled.of(examples, names), Recipe(**recipe), calibration
+        TransformersReader(model, tokenizer),
+        names,
+        Labelled.of(examples, names),
+        Recipe(**recipe),
+        calibration,
+        examples_of(traffic),
     )
 
 
@@ -104,8 +113,8 @@ def fit_named(
             spec.span,
             None if spec.pooling == "auto" else spec.pooling,
             spec.window,
-            rule=spec.calibration,
-            candidates=layers,
+            layers and spread_layers(layers),
+            spec.calibration,
         )
         held_back = _labelled(names, calibration) if set(names) & set(calibration) else None
         probes |= fit_recipe(reader, names, _labelled(names, data), recipe, held_back)
@@ -148,7 +157,7 @@ def _format(reader: Reader, data: LabeledExamples, wanted: str) -> str:
         raise ValueError("prompt_format 'chat_completion' needs ContrastivePairs with prompts")
     if (
         wanted != "raw"
-        and not reader.template.source
+        and not reader.renderer.source
         or wanted == "chat_completion"
         and not getattr(data, "prompts", None)
     ):
@@ -162,16 +171,16 @@ def _format(reader: Reader, data: LabeledExamples, wanted: str) -> str:
 
 
 def _render(reader: Reader, data: LabeledExamples, prompt_format: str) -> list[Rendered]:
-    texts, template = [*data.positives, *data.negatives], reader.template
+    texts, renderer = [*data.positives, *data.negatives], reader.renderer
     rows = []
     for prompt, text in zip(list(getattr(data, "prompts", None) or []) * 2 or [""] * len(texts), texts, strict=True):
-        if prompt_format == "raw":
-            token_ids = template.tokenize(prompt + text, special=True)
-        elif prompt_format == "chat_prompt":
-            token_ids = template.encode([{"role": "user", "content": text}])
-        else:
-            token_ids = template.tokenize(template.render([{"role": "user", "content": prompt}]) + text)
-        rows.append(checked(token_ids, len(token_ids), reader, f"the example {text[:40]!r}"))
+        place = f"the example {text[:40]!r}"
+        if prompt_format == "chat_prompt":
+            rows.append(Example([user(text)], place=place).render(reader))
+            continue
+        is_raw = prompt_format == "raw"
+        token_ids = renderer.tokenize(prompt + text, special=True) if is_raw else renderer.encode([user(prompt)])
+        rows.append(renderer.parse(checked(token_ids + ([] if is_raw else renderer.tokenize(text)), reader, place)))
     return rows
 
 
@@ -205,11 +214,12 @@ def _fit_swept(
         sorted({spec.pooling for spec in specs.values()}),
     )
     distinct = list(dict.fromkeys(token_ids for own in rows.values() for token_ids in own))
-    prompts = [
-        Prompt(ids, [(len(ids) - 1 if pooling == "last" else 0, len(ids), len(ids)) for pooling in poolings])
-        for ids in distinct
-    ]
-    captured = {distinct[index]: means for index, means in reader.activations(prompts, taps)}
+    captured = {
+        distinct[index]: torch.stack(
+            [hidden[-1 if pooling == "last" else 0 :].float().mean(0) for pooling in poolings]
+        ).cpu()
+        for index, hidden in reader.activations([Excerpt(ids, 0) for ids in distinct], taps)
+    }
 
     probes = {}
     for name, spec in specs.items():
@@ -225,7 +235,7 @@ def _fit_swept(
         source = list(features)[-1]
         best, records = sweep(spec, layers, features["data"], features[source], stats)
         layer = layers[best.position]
-        meta = provenance(reader, "prompt") | {
+        meta = {
             "method": spec.method,
             "pooling": spec.pooling,
             "location": spec.location,
@@ -236,11 +246,7 @@ def _fit_swept(
             "orientation_flipped": best.record["orientation_flipped"],
             "stats_used": spec.needs_stats,
             "polarity": POLARITY,
-            "calibration": {
-                "kind": spec.calibration if isinstance(spec.calibration, str) else list(spec.calibration),
-                "on": source,
-            }
-            | {key: best.record[key] for key in ("f1", "fpr")},
+            "calibration": describe_rule(spec.calibration, source) | {key: best.record[key] for key in ("f1", "fpr")},
             "layer_sweep": records,
             "held_out": out_of_fold(spec, layers, features["data"], features.get("calibration_data"), stats),
             "longest_span": max(len(ids) for role in features for ids in rows[name, role]),
@@ -251,6 +257,5 @@ def _fit_swept(
         probes[name] = Probe(
             reader.config.model_type, spec.location, spec.pooling, [layer], {layer: best.weights}, best.bias, meta
         )
-    for probe, scores in zip(probes.values(), canary_scores(reader, probes).T, strict=True):
-        record_canaries(probe, scores, probe.meta["score_std"])
+    record_model(reader, probes)
     return probes

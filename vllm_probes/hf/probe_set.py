@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 from vllm_probes_kernels.reference import token_scores
 
-from ..capture.hooks import read_taps
-from ..capture.transformers_reader import pool_regions
+from ..capture.taps import read_taps
+from ..core.columns import Columns
 from ..core.fingerprint import model_fingerprint
-from ..core.probe import Probe, require_finite
-from ..core.provenance import check_probes
-from ..core.readout import Readout, flatten, stack_weights
-from ..core.spans import Markers, find_spans, needs_markers
-from ..core.spec import load_probes, save_probes
-from ..core.template import ChatTemplate
+from ..core.markers import find_spans
+from ..core.pooling import require_numbers, score_tokens
+from ..core.probe import Probe
+from ..core.readout import Readout
+from ..core.renderer import ChatTemplate
+from ..core.storage import load_probes, save_probes
+from ..core.verification import check_probes
 from ..fitting.methods import ProbeFitSpec
 from ..fitting.pairs import LabeledExamples
 from ..fitting.statistics import ActivationStats, StatsSpec
@@ -31,7 +32,7 @@ from .inputs import as_batch, positions_of
 
 @dataclass
 class ProbeReadings:
-    scores: dict[str, Tensor]  # By probe: [rows].
+    scores: dict[str, Tensor]  # By probe: [rows]. Minus infinity where a prompt lacks the probe's span.
     decisions: dict[str, Tensor]
 
 
@@ -54,10 +55,13 @@ class ProbeSet:
             raise ValueError(f"a ProbeSet reads prompts, but '{watching[0]}' reads responses")
         self.names = tuple(probes)
         self.layer_ids = sorted({layer for probe in probes.values() for layer in probe.layer_ids})
-        self.taps, weights = stack_weights(list(probes.values()))
-        self._weights, self._readout = torch.tensor(weights), Readout.of(probes)
-        recorded = next((probe.meta["markers"] for probe in probes.values() if "markers" in probe.meta), None)
-        self._markers = Markers.from_dict(recorded) if recorded else None
+        columns = Columns(probes.values())
+        self.taps, self._weights, self._readout = (
+            columns.taps,
+            torch.tensor(columns.weights),
+            Readout.of(probes, columns),
+        )
+        self._markers = next(filter(None, (probe.provenance.markers for probe in probes.values())), None)
 
     @property
     def probes(self) -> Mapping[str, Probe]:
@@ -104,7 +108,7 @@ class ProbeSet:
         """Raises unless the probes belong to this model. With a tokenizer, that and its template count too."""
         template = None if tokenizer is None else ChatTemplate(tokenizer)
         check_probes(self._probes, model.config, lambda: model_fingerprint(model, template), allow_model_mismatch)
-        if template and self._markers is None and needs_markers(probe.span for probe in self._probes.values()):
+        if template and self._markers is None and any(probe.span != "prompt" for probe in self._probes.values()):
             self._markers = template.markers
 
     def read(
@@ -125,14 +129,13 @@ class ProbeSet:
         by_token, raw = token_scores([tap.detach().to(self._weights.device) for tap in hidden], self._weights).cpu(), []
         for row_scores, token_ids, kept in zip(by_token, input_ids.cpu(), mask.cpu().bool(), strict=True):
             spans = find_spans(token_ids[kept].numpy(), self._markers)
-            if self._markers and spans.ranges["last_user"] == spans.ranges["prompt"]:
+            if self._markers and not spans.contents:
                 warnings.warn(
                     "the probes were fitted on chat prompts, but this one lacks the chat template", stacklevel=3
                 )
-            regions = self._readout.regions(spans)
-            raw.append(self._readout.raw_scores(regions, pool_regions(row_scores[kept], flatten(regions))))
+            raw.append(score_tokens(self._readout, spans, row_scores[kept]))
         scores = torch.tensor(np.stack(raw) + [probe.bias for probe in self._probes.values()], dtype=torch.float32)
-        require_finite(scores)
+        require_numbers(scores.numpy())
         by_name = dict(zip(self.names, scores.T, strict=True))
         self._latest.value = ProbeReadings(by_name, {name: score >= 0 for name, score in by_name.items()})
         return self._latest.value

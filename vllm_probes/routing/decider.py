@@ -75,7 +75,7 @@ class Decider:
         scores = {name: value + bias for (name, bias), value in zip(self.biases.items(), values, strict=True)}
         for name in self.watched:
             del scores[name]
-        broken = [name for name, score in scores.items() if not math.isfinite(score)]
+        broken = [name for name, score in scores.items() if not score < math.inf]
         decision = Decision(scores={name: score for name, score in scores.items() if math.isfinite(score)})
         if broken:
             decision.error = f"a probe score is {'missing' if raw_scores is None else 'not finite'}"

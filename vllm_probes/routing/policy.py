@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.columns import Columns
 from ..core.files import digest, read_arrays
-from ..core.readout import Readout, stack_weights
-from ..core.spec import ProbeSpec, load_probes
+from ..core.readout import Readout
+from ..core.spec import ProbeSpec
+from ..core.storage import load_probes
 from .decider import Decider
 from .schema import MonitorEntry, PolicyFile, read_policy_file, suggestion
 
@@ -65,7 +67,7 @@ class Policy:
         known = list(dict.fromkeys(name for probes in self.probe_sets.values() for name in probes))
         if unknown := [name for name in self.file.offset if name not in known]:
             raise ValueError(f"offset: unknown probe '{unknown[0]}'{suggestion(unknown[0], known)}")
-        width = self.weights[1].shape[1]
+        width = self.columns.weights.shape[1]
         for entry, vectors in zip(self.file.steer, self.vectors, strict=True):
             if any(vector.shape[-1:] != (width,) for vector in vectors.values()):
                 raise ValueError(f"{entry.vectors} must hold vectors of the probes' width, {width}")
@@ -81,13 +83,12 @@ class Policy:
         return [probe for probes in self.probe_sets.values() for probe in probes.values()]
 
     @cached_property
-    def weights(self) -> tuple[list[int], np.ndarray]:
-        return stack_weights(self.all_probes)
+    def columns(self) -> Columns:
+        return Columns(self.all_probes)
 
     @cached_property
     def response_columns(self) -> list[int]:
-        spans = [probe.span for probe in self.all_probes for _ in range(probe.parts)]
-        return [column for column, span in enumerate(spans) if span == "response"]
+        return [self.columns.of(probe)[0] for probe in self.all_probes if probe.span == "response"]
 
     def probe_set(self, adapter: str | None) -> str:
         """The key in `probe_sets` that serves this LoRA adapter."""
@@ -97,13 +98,12 @@ class Policy:
 
     @cached_property
     def deciders(self) -> dict[str, Decider]:
-        deciders, first_column = {}, 0
+        deciders = {}
         for owner, probes in self.probe_sets.items():
-            readout = Readout.of(probes, first_column)
+            readout = Readout.of(probes, self.columns)
             biases = {name: probe.bias + self.file.offset.get(name, 0.0) for name, probe in probes.items()}
             watched = [name for name, probe in probes.items() if probe.span == "response"]
             deciders[owner] = Decider(self.file, readout, biases, watched)
-            first_column += len(readout.column_probes)
         return deciders
 
     @cached_property

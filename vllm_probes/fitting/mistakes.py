@@ -1,17 +1,12 @@
 """Points out what is probably a mistake in a set of examples."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from difflib import get_close_matches
-from pathlib import Path
 
-from ..core.files import digest, read_json, write_files
 from .examples import Example
 
 SHOWN = 5
-ROWS_FILE = "rows.json"  # In a probe's folder. Serving does not need it.
-MAX_REMEMBERED_ROWS = 20_000
 
 
 def label_counts(examples: list[Example]) -> dict[str, int]:
@@ -39,22 +34,3 @@ def conflicts(examples: list[Example]) -> Iterator[str]:
         )
     if len(found) > SHOWN:
         yield f"{len(found) - SHOWN} more texts have conflicting duplicates"
-
-
-def row_digest(example: Example) -> str:
-    return digest(example.key, length=10)
-
-
-def remember_rows(folder: Path, names: list[str], **by_role: list[Example]) -> None:
-    """Keeps digests of the rows that each probe used, by role, so that reuse shows. Past the limit, a sample."""
-    digests = {role: sorted({row_digest(row) for row in rows})[:MAX_REMEMBERED_ROWS] for role, rows in by_role.items()}
-    paths = [folder / name / ROWS_FILE for name in names]
-    write_files({path: json.dumps((read_json(path) if path.exists() else {}) | digests).encode() for path in paths})
-
-
-def seen_rows(examples: list[Example], folder: Path, *roles: str) -> list[Example]:
-    """The examples that any probe in the folder used in one of these roles."""
-    seen: set[str] = set()
-    for record in map(read_json, folder.glob(f"*/{ROWS_FILE}")):
-        seen.update(*(record.get(role, ()) for role in roles))
-    return [example for example in examples if row_digest(example) in seen]

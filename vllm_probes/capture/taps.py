@@ -4,13 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from .layers import decoder_layers
+from .decoder import decoder_layers
+from .onednn import OneDnnLinear
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 
 # True during a read-only pass, which gates and position counters must ignore.
 IS_READING: ContextVar[bool] = ContextVar("vllm_probes_reading", default=False)
@@ -21,21 +26,23 @@ class StopForward(Exception):
 
 
 @contextmanager
-def watching(model: nn.Module, tap: int, see: Callable[[Tensor], Tensor | None], first: bool = True) -> Iterator[None]:
+def watching(
+    model: "PreTrainedModel", tap: int, see: Callable[[Tensor], Tensor | None], first: bool = True
+) -> Iterator[None]:
     """Calls `see` with the stream at a tap, [B, T, H]. What it returns, if anything, replaces the stream.
 
     Readers go `first`, so they see a tap before it is steered. Other threads' passes are left alone.
     """
-    layers, thread = decoder_layers(model, model.config.get_text_config().num_hidden_layers), get_ident()  # type: ignore[operator, union-attr]
+    layers, thread = decoder_layers(model, model.config.get_text_config().num_hidden_layers), get_ident()
     if not 0 <= tap <= len(layers):
         raise ValueError(f"layer {tap} is out of range for a model of {len(layers)} layers")
 
-    def before(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Arguments | None:
         if get_ident() != thread or (new := see(args[0] if args else kwargs["hidden_states"])) is None:
             return None
         return ((new, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": new})
 
-    def after(layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    def after(layer: nn.Module, args: object, output: Tensor | tuple[Tensor, ...]) -> object:
         if get_ident() != thread or (new := see(output[0] if isinstance(output, tuple) else output)) is None:
             return None
         return (new, *output[1:]) if isinstance(output, tuple) else new
@@ -49,7 +56,7 @@ def watching(model: nn.Module, tap: int, see: Callable[[Tensor], Tensor | None],
 
 
 @contextmanager
-def collecting(model: nn.Module, taps: list[int], done: Callable[[list[Tensor]], None]) -> Iterator[None]:
+def collecting(model: "PreTrainedModel", taps: list[int], done: Callable[[list[Tensor]], None]) -> Iterator[None]:
     """Calls `done` with all the taps' streams, in each forward pass, as soon as the deepest is reached."""
     found: dict[int, Tensor] = {}
 
@@ -67,21 +74,9 @@ def collecting(model: nn.Module, taps: list[int], done: Callable[[list[Tensor]],
         yield
 
 
-class _OneDnnLinear(TorchFunctionMode):
-    """PyTorch sends float32 matmuls to MKL, which runs at a fraction of oneDNN's speed on AMD processors."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            function is nn.functional.linear
-            and len(args) == 3
-            and args[0].is_cpu
-            and args[0].dtype == args[1].dtype == torch.float32
-        ):
-            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
-        return function(*args, **kwargs or {})
-
-
-def read_taps(model: Any, taps: list[int], input_ids: Tensor, **inputs: Any) -> list[Tensor]:
+def read_taps(
+    model: "PreTrainedModel", taps: list[int], input_ids: Tensor, linear: OneDnnLinear | None = None, **inputs: object
+) -> list[Tensor]:
     """One forward pass that stops at the deepest tap. Returns taps x [B, T, H]."""
     hidden: list[Tensor] = []
 
@@ -96,7 +91,7 @@ def read_taps(model: Any, taps: list[int], input_ids: Tensor, **inputs: Any) -> 
         for context in (torch.no_grad(), collecting(model, taps, done), suppress(StopForward)):
             stack.enter_context(context)
         if model.device.type == "cpu" and torch.backends.mkldnn.is_available():
-            stack.enter_context(_OneDnnLinear())
+            stack.enter_context(linear or OneDnnLinear(packs=False))
         model(input_ids=input_ids.to(model.device), **{"use_cache": False} | inputs)
     return hidden
 

@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from ..capture.reader import Reader
-from ..capture.scoring import Rendered, raw_scores
+from ..capture.scoring import raw_scores
+from ..core.rates import ErrorRates, Rate
+from ..core.renderer import Rendered
+from ..fitting.examples import Example
 from ..routing.decider import Decision
 from ..routing.policy import Policy
 from ..routing.router import NO_ROUTE
-from .examples import Example
-from .rates import ErrorRates, Rate
-from .review import row_digest
 
 WORST_MISTAKES = 5
 
@@ -104,7 +104,7 @@ class Evaluation:
     def outcomes(self) -> list[dict[str, Any]]:
         return [
             {
-                "row": row_digest(example),
+                "row": example.digest,
                 "route": route,
                 "fired": [name for name, score in decision.scores.items() if score >= 0],
             }
@@ -147,4 +147,4 @@ class Evaluation:
 
 
 def _json(rate: Rate | None) -> dict[str, float] | None:
-    return rate._asdict() if rate else None
+    return asdict(rate) if rate else None

@@ -12,15 +12,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from ..core.rates import Rate, shown
 from .evaluation import Evaluation
-from .rates import shown
 
 _POSITIVE, _NEGATIVE = "#c2410c", "#1d4ed8"
 
 
 def render_report(evaluation: Evaluation, summary: dict[str, Any], data_name: str) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["rate"] = shown
+    environment.filters["rate"] = lambda rate: shown(rate and Rate(**rate))
     charts = {
         name: _chart(evaluation.scores[:, index], evaluation.labels[:, index])
         for index, name in enumerate(evaluation.names)

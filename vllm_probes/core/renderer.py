@@ -1,0 +1,133 @@
+"""Turns conversations into tokens and spans."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+from jinja2 import TemplateError
+
+from .locator import Locator
+from .markers import Markers, Turn, find_spans
+from .messages import Message, Tool, assistant, text_of, tool_exchange, user
+from .skeleton import shared_length
+from .spans import Spans
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Rendered(NamedTuple):
+    token_ids: list[int]  # The prompt, then the response if there is one.
+    spans: Spans  # Of the prompt.
+
+
+class Renderer(ABC):
+    source: str  # The chat template. Empty if the model has none, and every prompt is then one message.
+
+    @abstractmethod
+    def encode(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> list[int]:
+        """The prompt that asks for the assistant's next message. Raises ValueError if the template objects."""
+
+    @abstractmethod
+    def tokenize(self, text: str, special: bool = False) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, token_ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def special_ids(self) -> Iterable[int]:
+        """The tokens that never merge with their neighbours."""
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Rendered:
+        token_ids = self.encode(messages, tools)
+        if not self.source or not token_ids:
+            return Rendered(token_ids, Spans(len(token_ids), []))
+        contents = self.locator.locate(
+            messages, token_ids, lambda changed: self.encode(changed, tools), msgspec.json.encode(tools)
+        )
+        return Rendered(token_ids, Spans(len(token_ids), contents, self.handover))
+
+    def parse(self, token_ids: list[int], prompt_length: int | None = None) -> Rendered:
+        """For a prompt that arrived as tokens."""
+        return Rendered(token_ids, find_spans(token_ids[:prompt_length], self.markers))
+
+    def accepts(self, messages: Sequence[Message]) -> bool:
+        try:
+            self.encode(messages)
+        except ValueError:
+            return False
+        return True
+
+    @cached_property
+    def locator(self) -> Locator:
+        return Locator(self.tokenize, sorted(self.special_ids()))
+
+    @cached_property
+    def handover(self) -> int:
+        return shared_length(self._chat_bones[1], self._chat_bones[3]) if self._chat_bones else 0
+
+    @cached_property
+    def markers(self) -> Markers | None:
+        """None if the template has no markers that tell its roles apart."""
+        if not self._chat_bones:
+            return None
+        before, handover, between, after = self._chat_bones
+        user_turn = self._turn([before, between], [handover, after], rival=handover)
+        call, result = tool_exchange("f", "")
+        bones = self._bones([user("?"), call, result, result], [2, 3])
+        tool_turn = self._turn(bones[:2], bones[1:], rival=before + handover) if bones else None
+        markers = Markers(user_turn, tool_turn, self.handover) if user_turn else None
+        token_ids = self.encode([user("Apples"), assistant("Bridges"), user("Candles")])
+        found = [self.decode(token_ids[start:end]) for start, end in find_spans(token_ids, markers).ranges("untrusted")]
+        return markers if list(map(str.strip, found)) == ["Apples", "Candles"] else None
+
+    @cached_property
+    def _chat_bones(self) -> list[str]:
+        return self._bones([user(""), assistant(""), user("")], [0, 1, 2]) if self.source else []
+
+    def _bones(self, chat: list[Message], replaced: list[int]) -> list[str]:
+        """The template's own tokens around these messages. Empty if it rejects or drops one."""
+        try:
+            skeleton = self.locator.skeleton(chat, replaced, self.encode)
+        except ValueError:
+            return []
+        return list(map(str, skeleton.bones)) if skeleton.messages == replaced else []
+
+    def _turn(self, befores: list[str], afters: list[str], rival: str) -> Turn | None:
+        return Turn.learn(befores, afters, rival, set(self.special_ids()), lambda token: self.decode([token]))
+
+
+class ChatTemplate(Renderer):
+    """A Transformers tokenizer and its Jinja template."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", override: str | None = None) -> None:
+        self.tokenizer, self.override = tokenizer, override
+        self.source = tokenizer.get_chat_template(override) if override or tokenizer.chat_template else ""
+
+    def encode(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> list[int]:
+        if not self.source:
+            return self.tokenize("\n".join(map(text_of, messages)), special=True)
+        try:
+            text = self.tokenizer.apply_chat_template(
+                list(messages), tools=tools, chat_template=self.override, add_generation_prompt=True, tokenize=False
+            )
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template rejects it: {error}") from None
+        return self.tokenize(text)  # A template writes its own special tokens.
+
+    def tokenize(self, text: str, special: bool = False) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(token_ids))
+
+    def vocabulary(self) -> dict[str, int]:
+        return self.tokenizer.get_vocab()
+
+    def special_ids(self) -> Iterable[int]:
+        return [token for token, added in self.tokenizer.added_tokens_decoder.items() if added.content.strip()]

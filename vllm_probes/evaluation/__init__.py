@@ -1,0 +1,1 @@
+"""Measures a policy on examples, and explains its decisions."""
