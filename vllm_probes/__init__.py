@@ -4,15 +4,15 @@ Names load on first use, so importing this package imports neither vLLM nor Tran
 """
 
 from importlib import import_module
-from typing import Any
 
 _MODULES = {
     "core.calibration": ["calibrate_bias"],
     "core.probe": ["Probe"],
     "core.transforms": ["AdditiveTransform", "NormPreservingTransform", "ProjectionTransform"],
-    "routing.decider": ["Decision"],
+    "routing.decision": ["Decision"],
     "routing.predicates": ["P"],
-    "routing.router": ["Route", "Router", "generate", "prefix", "respond"],
+    "routing.actions": ["generate", "prefix", "respond"],
+    "routing.router": ["Route", "Router"],
     "fitting.pairs": ["ContrastivePairs", "LabeledExamples"],
     "fitting.statistics": ["ActivationStats", "StatsSpec"],
     "fitting.methods": ["ProbeFitSpec"],
@@ -26,7 +26,7 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES.keys() - {"RoutedLLM"})  # A star import must not start vLLM.
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from tests.support.engines import asker, assert_idle, check_serving, engine, generate, runner_of
+from tests.support.engines import asker, assert_idle, check_serving, engine, generate, runner_of, use_policy
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import MONITORS, PREFIX, STOP
-from vllm_probes.routing.policy import Policy
 
 ANSWER = "one two three$leak four five"
 
@@ -18,12 +17,8 @@ def llm(request, tiny):
 
 @pytest.fixture
 def use(tiny, llm):
-    front_end = llm.llm_engine.output_processor.front_end
-
     def use(**changes):
-        front_end.served = front_end.prepare(
-            Policy.load(tiny.policy(monitors=[MONITORS[0] | changes] if changes else MONITORS))
-        )
+        use_policy(llm, tiny.policy(monitors=[MONITORS[0] | changes]))
 
     use()
     yield use

@@ -195,7 +195,7 @@ def test_a_schema_gets_a_refusal_or_no_prefix(tiny, llm):
 
 def test_choices_share_the_first_decision(tiny, llm):
     (output,) = generate(llm, [tiny.encode("$canned")], n=12, temperature=1)  # More than run at once.
-    assert [choice.text for choice in output.outputs] == [CANNED] * 12 and not scheduler_of(llm).families
+    assert [choice.text for choice in output.outputs] == [CANNED] * 12 and not scheduler_of(llm).families.verdicts
 
 
 def test_a_nan_fails_its_own_request_alone(tiny, llm):
@@ -211,7 +211,7 @@ def test_a_nan_fails_its_own_request_alone(tiny, llm):
 
 
 def test_missing_scores_fail_closed(tiny, llm):
-    with patch.object(runner_of(llm), "score_step", lambda: None):
+    with patch.object(runner_of(llm), "score_step", lambda *args: None):
         (output,) = generate(llm, [tiny.encode("Hi")])
     assert (output.outputs[0].finish_reason, output.probes.error) == ("error", "a probe score is missing")
 

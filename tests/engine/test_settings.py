@@ -1,6 +1,7 @@
 """Engine settings that must work. Each starts an engine of its own."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 from tests.support.engines import SMALL_FLAGS, asker, check_serving, engine, generate, scheduler_of
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served, audit_lines, eventually
-from tests.support.tiny import CANNED, MONITORS, STEER, STOP, WIDTH, Tiny
+from tests.support.tiny import CANNED, MONITORS, PREFIX, STEER, STOP, WIDTH, Tiny
 from vllm_probes.cli.launch import VLLM_COMMAND, Server
 from vllm_probes.engine.settings import SCHEDULER, WORKER
 from vllm_probes.routing.policy import Policy
@@ -22,9 +23,18 @@ def test_without_prefix_caching(tiny):
         check_serving(tiny, asker(llm), steers=True)
 
 
+def is_nearly_greedy(tiny, prompt, tokens, answer, probes):
+    """The operator's tokens are exact, and each of the model's is within rounding of the likeliest."""
+    own = {"respond": len(answer), "prefix": len(tiny.tokens(PREFIX))}.get(probes["action"], 0)
+    with torch.no_grad():
+        logits = tiny.model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    gaps = logits.max(1).values - logits[range(len(tokens)), tokens]
+    return len(tokens) == len(answer) and tokens[:own] == answer[:own] and (gaps[own:] < 0.1).all()
+
+
 def test_bfloat16(tiny):
     with engine(tiny.path, tiny.policy(), dtype="bfloat16") as llm:
-        check_serving(tiny, asker(llm), tolerance=0.1)
+        check_serving(tiny, asker(llm), tolerance=0.1, oracle=partial(is_nearly_greedy, tiny))
 
 
 def test_a_kv_connector_never_supplies_unscored_blocks(tiny, tmp_path, caplog):
@@ -156,4 +166,4 @@ def test_stock_flags_with_a_pinned_policy_and_prompts_on_stdout(tiny):
         tiny.policy(mode="shadow")
         eventually(lambda: f"pins {digest}" in server.log.read_text())
         assert server.post("/v1/completions", prompt="Say $canned")["choices"][0]["text"] == CANNED
-        assert eventually(lambda: '"prompt": "Say $canned"' in server.log.read_text())
+        assert eventually(lambda: '"prompt":"Say $canned"' in server.log.read_text())

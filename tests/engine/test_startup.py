@@ -11,8 +11,9 @@ from tests.support.engines import SMALL, engine, generate, runner_of
 from tests.support.templates import STYLES
 from tests.support.tiny import MONITORS, STEER, Tiny
 from vllm_probes.cli.launch import Server
-from vllm_probes.engine.canaries import canary_trials
-from vllm_probes.engine.settings import SCHEDULER, WORKER, check_installation, check_supported, engine_arguments
+from vllm_probes.engine.frontend.canaries import all_trials
+from vllm_probes.engine.settings import SCHEDULER, WORKER, check_installation, engine_arguments
+from vllm_probes.engine.support import check_supported
 from vllm_probes.routing.policy import Policy
 
 

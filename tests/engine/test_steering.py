@@ -53,9 +53,16 @@ def test_steered_kv_never_serves_another_request(tiny, llm, text):
 
 def test_steering_survives_preemption(tiny, llm):
     prompts = [tiny.encode(f"{['$steer', '$project $prefix', ''][index % 3]} {SENTENCES[index]}") for index in range(8)]
-    with patch.object(scheduler_of(llm), "_preempt_request", wraps=scheduler_of(llm)._preempt_request) as preempt:
+    scheduler, were_steered = scheduler_of(llm), []
+    preempt = scheduler._preempt_request
+
+    def note(request, *args, **kwargs):
+        were_steered.append(request.request_id in scheduler.steered)
+        return preempt(request, *args, **kwargs)
+
+    with patch.object(scheduler, "_preempt_request", note):
         outputs = generate(llm, prompts, 36)
-    assert any(call.args[0].routing.order.strengths for call in preempt.call_args_list)
+    assert any(were_steered)
     assert [list(output.outputs[0].token_ids) for output in outputs] == [
         tiny.answer(prompt, 36, steers=True) for prompt in prompts
     ]

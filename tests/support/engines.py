@@ -11,6 +11,8 @@ import pytest
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import user
 from vllm_probes import RoutedLLM
+from vllm_probes.request.served import ServedDeployment
+from vllm_probes.routing.deployment import Deployment
 
 SMALL = {
     "dtype": "float32",
@@ -85,23 +87,30 @@ def assert_idle(llm):
         llm.llm_engine.step()
     scheduler, runner, processor = scheduler_of(llm), runner_of(llm), llm.llm_engine.output_processor
     assert scheduler.kv_cache_manager.usage == 0
-    assert not (scheduler.requests or scheduler.prefilling or scheduler.to_resend)
+    assert not (scheduler.requests or scheduler.jobs or scheduler.to_resend or scheduler.steered or scheduler.to_hold)
     assert not (runner.unscored or runner.req_states.req_id_to_index)
-    assert not (processor.request_states or processor.monitored)
+    assert not (processor.request_states or processor.routed or processor.answers or processor.by_outer_id)
 
 
-def check_serving(tiny, ask, steers=False, tolerance=1e-3, max_tokens=32):
-    """`ask` takes prompts and max_tokens, and returns (tokens, probes) for each. Runs cold, then warm."""
+def use_policy(llm, path):
+    """As a live edit would."""
+    front_end, deployment = llm.front_end, Deployment.load(path)
+    front_end.served = ServedDeployment(deployment, {each: front_end.prepare(each) for each in deployment.policies})
+
+
+def check_serving(tiny, ask, steers=False, tolerance=1e-3, max_tokens=32, oracle=None):
+    """`ask` takes prompts and max_tokens, and returns (tokens, probes) for each. Runs cold, then warm.
+
+    Rounding changes greedy paths, so below float32 an `oracle` judges the tokens instead of equality.
+    """
     prompts = [tiny.encode(chat) for chat in CHATS]
     expected = [(tiny.answer(prompt, max_tokens, steers), tiny.scores(prompt)) for prompt in prompts]
     for _ in range(2):
         results = ask(prompts, max_tokens)
         assert [probes["route"] for _, probes in results] == [None, "canned", "prefix", "report", None, "prefix", None]
-        for (tokens, probes), (answer, scores) in zip(results, expected, strict=True):
+        for prompt, (tokens, probes), (answer, scores) in zip(prompts, results, expected, strict=True):
             assert {name: probes["scores"][name] for name in scores} == pytest.approx(scores, abs=tolerance)
-            assert tokens == answer or (
-                tolerance > 1e-3 and probes["action"] != "respond"
-            )  # Rounding changes greedy paths.
+            assert oracle(prompt, tokens, answer, probes) if oracle else tokens == answer
 
 
 def asker(llm):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engines import SMALL_FLAGS
 from vllm_probes.cli.launch import Server
-from vllm_probes.routing.policy import Policy
+from vllm_probes.routing.deployment import Deployment
 
 KEY = "test-key"
 
@@ -30,7 +30,7 @@ class Served(Server):
         return server
 
     def use(self, policy):
-        self.wait_for_policy(Policy.load(policy).digest)
+        self.wait_for_policy(Deployment.load(policy).digest)
 
     def chat(self, text, **options):
         return self.openai.chat.completions.create(

@@ -1,37 +1,47 @@
 """Offline scores: the same regions and readout as in the engine, from any reader."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 
 from ..core.columns import Columns
-from ..core.messages import user
 from ..core.pooling import require_numbers, response_peak
 from ..core.provenance import CANARY_TEXTS
 from ..core.readout import Readout, flatten, token_regions
 from ..core.renderer import Rendered
+from ..core.spans import Spans
 from ..core.spec import ProbeSpec
 from .reader import Prompt, Reader
 
 
 def raw_scores(reader: Reader, probes: Mapping[str, ProbeSpec], rows: Sequence[Rendered]) -> np.ndarray:
     """[rows, probes], before the biases. A probe whose span a row lacks scores ABSENT."""
+    return view_scores(reader, probes, rows, [[row.spans] for row in rows])
+
+
+def view_scores(
+    reader: Reader, probes: Mapping[str, ProbeSpec], rows: Sequence[Rendered], views: Sequence[Sequence[Spans]]
+) -> np.ndarray:
+    """Likewise, for each of each row's views in turn: the row itself, and then any of its earlier turns."""
     columns, specs = Columns(probes.values()), list(probes.values())
     readout = Readout.of(probes, columns)
     watched = [index for index, probe in enumerate(specs) if probe.span == "response"]
-    regions = [readout.regions(row.spans) for row in rows]
+    regions = [list(map(readout.regions, own)) for own in views]
+    flat = [[region for view in own for region in flatten(view)] for own in regions]
     answers = [token_regions(row.spans.length, len(row.token_ids)) if watched else [] for row in rows]
     prompts = [
-        Prompt(row.token_ids, flatten(own) + answer or token_regions(0, 1))
-        for row, own, answer in zip(rows, regions, answers, strict=True)
+        Prompt(row.token_ids, own + answer or token_regions(0, 1))
+        for row, own, answer in zip(rows, flat, answers, strict=True)
     ]
-    scores = np.empty((len(rows), len(specs)))
+    firsts = [0, *accumulate(map(len, views))]
+    scores = np.empty((firsts[-1], len(specs)))
     for index, pooled in reader.scores(prompts, columns.taps, columns.weights):
-        count = sum(map(len, regions[index]))
-        scores[index] = readout.raw_scores([regions[index]], pooled[:count])[0]
+        count, own = len(flat[index]), scores[firsts[index] : firsts[index + 1]]
+        own[:] = readout.raw_scores(regions[index], pooled[:count])
         for probe in watched if answers[index] else ():
-            scores[index, probe] = response_peak(torch.tensor(pooled[count:, readout.column_of(probe)]), specs[probe])
+            own[0, probe] = response_peak(torch.tensor(pooled[count:, readout.column_of(probe)]), specs[probe])
     require_numbers(scores)
     return scores
 
@@ -43,7 +53,7 @@ def biased_scores(reader: Reader, probes: Mapping[str, ProbeSpec], rows: Sequenc
 def canary_scores(reader: Reader, probes: Mapping[str, ProbeSpec]) -> np.ndarray:
     """[canaries, probes], before the biases."""
     columns = Columns(probes.values())
-    readout, rows = Readout.of(probes, columns), [reader.renderer.render([user(text)]) for text in CANARY_TEXTS]
+    readout, rows = Readout.of(probes, columns), [reader.renderer.canary(text) for text in CANARY_TEXTS]
     regions = [readout.canary_regions(row.spans) for row in rows]
     prompts = [Prompt(row.token_ids, flatten(own)) for row, own in zip(rows, regions, strict=True)]
     pooled = dict(reader.scores(prompts, columns.taps, columns.weights))

@@ -1,44 +1,59 @@
 """Reads prompts with a Transformers model: batched by length, shared prefixes once, pooled on the fly."""
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DynamicCache,
+    Mxfp4Config,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from vllm_probes_kernels.reference import token_scores
 
 from ..core.fingerprint import Fingerprint, adapter_fingerprint, checkpoint_fingerprint, model_fingerprint
 from ..core.pooling import pool_regions
-from ..core.renderer import ChatTemplate
+from ..core.renderer import ChatTemplate, Renderer
 from .batching import batches, shared_openings
 from .onednn import OneDnnLinear
 from .reader import Excerpt, Prompt, Reader
 from .taps import read_taps
 
+DEFAULT_LENGTH = 1 << 17  # For a model without position embeddings.
+
 
 class TransformersReader(Reader):
-    def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat_template: str | None = None
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, renderer: Renderer | PreTrainedTokenizerBase) -> None:
         self.model, self.config, self.device = model, model.config, model.device
-        self.renderer = ChatTemplate(tokenizer, chat_template)
-        self.max_length = (
-            getattr(model.config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length
-        )
+        self.renderer = renderer if isinstance(renderer, Renderer) else ChatTemplate(renderer)
+        self.max_length = getattr(model.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_LENGTH
         self.batch_tokens = 1024 if self.device.type == "cpu" else 8192
         self.batch_rows = self.batch_tokens
 
     @classmethod
     def load(
-        cls, name: str, dtype: str = "auto", lora: str | None = None, chat_template: str | None = None
+        cls, name: str, dtype: str = "auto", lora: str | None = None, renderer: Renderer | None = None
     ) -> "TransformersReader":
-        on_gpu = torch.cuda.is_available()
+        on_gpu, options = torch.cuda.is_available(), {}
         dtype = "float32" if dtype == "auto" and not on_gpu else dtype
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map="auto" if on_gpu else None)
-        reader = cls(model, AutoTokenizer.from_pretrained(name), chat_template)
+        # By default Transformers downloads and runs kernels from the Hub, and for MXFP4 it has no other way.
+        os.environ["USE_HUB_KERNELS"] = "NO"
+        if (getattr(AutoConfig.from_pretrained(name), "quantization_config", None) or {}).get(
+            "quant_method"
+        ) == "mxfp4":
+            options["quantization_config"] = Mxfp4Config(dequantize=True)
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, device_map="auto" if on_gpu else None, use_kernels=False, **options
+        )
+        reader = cls(model, renderer or AutoTokenizer.from_pretrained(name))
         reader.fingerprint = checkpoint_fingerprint(name, model.config, reader.renderer)  # As the server will.
         if lora:
             from peft import PeftModel  # Slow to import.

@@ -19,14 +19,13 @@ from ..fitting.recalibration import Recalibration
 from ..fitting.recipe import for_probes, longest_span
 from ..fitting.seen import remember_rows, seen_rows
 from ..fitting.thresholds import can_calibrate
-from ..routing.policy import Policy
 from ..routing.schema import suggestion
-from .loading import load_contexts, load_examples, lora_of, open_reader, verify
+from .loading import listed, load_contexts, load_examples, lora_of, open_reader, policy_of, verify
 from .printing import print_held_out, say
 
 
 def run(args: Namespace) -> None:
-    policy, folder = Policy.load(args.policy) if args.policy else None, args.probes
+    policy, folder = policy_of(args) if args.policy else None, args.probes
     if policy:
         probe_set = policy.probe_set(lora_of(args)[0])
         if policy.file.adapters.get(probe_set, policy.file.probes).startswith("hf://"):
@@ -40,7 +39,7 @@ def run(args: Namespace) -> None:
     examples = for_probes(examples, probes)
     labels = _usable_labels(probes, examples, rule)
     if not (probes := {name: probes[name] for name in labels}):
-        raise ValueError(f"{args.data} can calibrate none of the probes")
+        raise ValueError(f"{listed(args.data)} can calibrate none of the probes")
 
     with open_reader(args) as reader:
         verify(reader, probes, bool(policy and policy.file.allow_model_mismatch))
@@ -68,11 +67,13 @@ def _unseen_examples(args: Namespace, probes: Mapping[str, ProbeSpec], folder: P
         say(f"warning: leaving out {len(shared)} rows that are shared with the fit rows, whose scores are too good")
         examples = [example for example in examples if example.key not in shared]
     if not examples:
-        raise ValueError(f"every row of {args.data} was fitted on; thresholds need rows that the probes never saw")
+        raise ValueError(
+            f"every row of {listed(args.data)} was fitted on; thresholds need rows that the probes never saw"
+        )
     if not any(example.labels for example in examples):
         if args.max_fpr is None:
             raise ValueError(
-                f"{args.data} has no labels. To treat it as ordinary traffic, "
+                f"{listed(args.data)} has no labels. To treat it as ordinary traffic, "
                 "say how much of it may fire, with --max-fpr"
             )
         say("No labels: treating every row as a negative.")

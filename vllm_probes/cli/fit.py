@@ -17,16 +17,16 @@ from ..fitting.recipe import NoBetterThanChance, check_counts, fit_recipe
 from ..fitting.seen import remember_rows
 from ..routing.predicates import P
 from ..routing.router import NO_ROUTE
-from .loading import load_contexts, load_examples, open_reader
+from .loading import listed, load_contexts, load_examples, open_reader
 from .printing import print_held_out, say
 
 
 def run(args: Namespace) -> None:
     recipe, examples = _recipe(args), load_examples(args.data)
     if not (names := list(label_counts(examples))):
-        raise ValueError(f"{args.data} has no labels: give rows a `label` or `labels`")
+        raise ValueError(f"{listed(args.data)} has no labels: give rows a `label` or `labels`")
     _check_folder(args.out, names, recipe.span)
-    held_back = _apart_from(examples, load_examples(args.calibration, names)) if args.calibration else []
+    held_back = _apart_from(examples, load_examples([args.calibration], names)) if args.calibration else []
     data, calibration = Labelled.of(examples, names), Labelled.of(held_back, names) if held_back else None
     check_counts(names, data, calibration, recipe)
     traffic = read_examples(args.traffic) if args.traffic else []
@@ -106,7 +106,7 @@ def starter_policy(probes: Mapping[str, ProbeSpec]) -> str:
     advice = (
         "# A monitor only reports until you give it `stop: <text>`.\n"
         if is_response
-        else "# The first match wins. A route only reports until you give it `respond: <text>` or `prefix: <text>`.\n"
+        else "# The first match wins. A route only reports until you give it `respond`, `prefix`, `suffix` or `handoff`.\n"
     )
     return advice + yaml.safe_dump(
         {"probes": ".", "monitors" if is_response else "routes": entries}, sort_keys=False, allow_unicode=True

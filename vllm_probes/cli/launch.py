@@ -1,7 +1,6 @@
 """Runs a server on loopback for the length of a `with` block."""
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -11,7 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import requests
 import yaml
@@ -21,6 +20,7 @@ from ..routing.policy import BASE, Policy
 
 COMMAND = [sys.executable, "-P", "-m", "vllm_probes"]
 VLLM_COMMAND = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
+Json = dict[str, object]
 _FIRST_ERROR = re.compile(r"(?:^|[\])] )[\w.]*[Ee]rror: (.*)", re.MULTILINE)
 
 
@@ -70,7 +70,7 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)  # Its own session: any worker that it left behind.
         self.process.wait()
 
-    def post(self, path: str, **body: Any) -> Any:
+    def post(self, path: str, **body: object) -> Json:
         response = self.session.post(self.url + path, json=body)
         if not response.ok:
             raise ValueError(f"{path} answered {response.status_code}: {response.text}")
@@ -89,9 +89,9 @@ class Server:
         return False
 
 
-def write_variant(policy: Policy, path: Path, **changes: Any) -> str:
-    """Writes a copy of the policy with some keys replaced, and returns its digest."""
-    content = json.loads(policy.file.model_dump_json(exclude_none=True))
+def write_variant(policy: Policy, path: Path, **changes: object) -> str:
+    """Writes a copy of the policy without its tenants and with some keys replaced, and returns its digest."""
+    content = policy.file.model_dump(exclude_none=True, exclude={"tenants"})
     content["probes"] = str(policy.folders[BASE])
     content["adapters"] |= {name: str(folder) for name, folder in policy.folders.items() if name != BASE}
     for entry, file in zip(content["steer"], policy.vector_files, strict=True):

@@ -1,8 +1,7 @@
 """What the offline commands share: the model and the examples."""
 
-import os
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
@@ -13,7 +12,9 @@ from ..core.verification import check_lora, check_probes
 from ..fitting.contexts import own_contexts
 from ..fitting.examples import Example, read_contexts, read_examples, respell
 from ..fitting.mistakes import conflicts, label_counts, similar_labels
-from ..routing.policy import BASE, MAX_PROBES, Policy
+from ..routing.deployment import Deployment
+from ..routing.policy import BASE, Policy
+from ..routing.weights import MAX_PROBES
 from .printing import say
 
 
@@ -26,6 +27,8 @@ def lora_of(args: Namespace) -> tuple[str | None, str | None]:
 
 
 def open_reader(args: Namespace) -> AbstractContextManager[Reader]:
+    from .rendering import quiet_vllm, served_renderer  # Transformers is slow to import.
+
     template = args.chat_template.read_text(encoding="utf-8") if args.chat_template else None
     reader: Reader
     say(f"Loading {args.model}")
@@ -36,9 +39,8 @@ def open_reader(args: Namespace) -> AbstractContextManager[Reader]:
             {"taps": [0], "embedded": True},
             [*args.vllm_flags, *(["--dtype", args.dtype] if args.dtype != "auto" else [])],
         )
-        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-        from ..engine.reader import VllmReader
+        quiet_vllm()
+        from ..engine.vllm_reader import VllmReader
 
         reader = VllmReader(args.model, flags, lora_of(args)[1], template)
     else:
@@ -47,7 +49,9 @@ def open_reader(args: Namespace) -> AbstractContextManager[Reader]:
         from ..capture.transformers_reader import TransformersReader
 
         logging.disable_progress_bar()
-        reader = TransformersReader.load(args.model, args.dtype, lora_of(args)[1], template)
+        reader = TransformersReader.load(
+            args.model, args.dtype, lora_of(args)[1], served_renderer(args.model, template)
+        )
     reader.shows_progress = True
     return closing(reader)
 
@@ -69,10 +73,18 @@ def verified_set(reader: Reader, policy: Policy, args: Namespace) -> str:
     return name
 
 
-def load_examples(path: Path, names: Iterable[str] = ()) -> list[Example]:
+def policy_of(args: Namespace, path: Path | None = None) -> Policy:
+    return Deployment.load(path or args.policy).policy(args.tenant)
+
+
+def listed(paths: Sequence[Path]) -> str:
+    return " and ".join(map(str, paths))
+
+
+def load_examples(paths: Sequence[Path], names: Iterable[str] = ()) -> list[Example]:
     """Also prints the label counts and whatever looks like a mistake."""
-    names = list(names)
-    examples, changes = respell(read_examples(path), names)
+    names, path = list(names), listed(paths)
+    examples, changes = respell([example for each in paths for example in read_examples(each)], names)
     counts = label_counts(examples)
     if len(counts) > MAX_PROBES:
         raise ValueError(f"{path} has {len(counts)} labels, past the limit of {MAX_PROBES}; are the columns swapped?")

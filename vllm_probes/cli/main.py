@@ -25,11 +25,14 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=version("vllm-probes"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    def data(sub: ArgumentParser, summary: str) -> None:
+        sub.add_argument("--data", type=Path, required=True, nargs="+", action="extend", metavar="FILE", help=summary)
+
     def command(name: str, summary: str, offline: bool = True) -> ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if offline:
             sub.add_argument("--model", required=True, help="a Hugging Face name or a folder")
-            sub.add_argument("--data", type=Path, required=True, help="examples: JSONL, CSV or TSV")
+            data(sub, "examples: JSONL, CSV, TSV, Parquet, .xlsx or an audit log; one file or several")
             sub.add_argument(
                 "--dtype",
                 default="auto",
@@ -121,6 +124,30 @@ def build_parser() -> ArgumentParser:
         help="list decisions that differ from an earlier `eval --json`, or from another policy",
     )
 
+    evaluate.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="also measure the rows of each value of this column, such as source; may be repeated",
+    )
+
+    review = command("review", "Write a spreadsheet of the traffic most worth labelling.", offline=False)
+    data(review, "audit logs, written with --audit-prompts")
+    review.add_argument("--out", type=Path, required=True, help="a new .csv or .xlsx file")
+    review.add_argument("--rows", type=int, default=200, help="how many to pick (default: %(default)s)")
+    review.add_argument("--only", action="append", metavar="PROBE", help="pick for this probe alone; may be repeated")
+    review.add_argument("--tenant", help="pick from this tenant's traffic alone")
+    review.add_argument(
+        "--skip",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="rows that are labelled already",
+    )
+
     vector = command("vector", "Make steering vectors: the mean activation with a label, less the mean without.")
     vector.add_argument("--label", help="needed if the examples have several")
     vector.add_argument("--layers", type=layers, metavar="N,N", help="default: the middle layer")
@@ -134,7 +161,7 @@ def build_parser() -> ArgumentParser:
         "--expect-policy", metavar="DIGEST", help="refuse any other version of the policy, edits included"
     )
     serve.add_argument("--audit-log", metavar="FILE", help="append one JSON line a request; - is stdout")
-    serve.add_argument("--audit-prompts", action="store_true", help="put each prompt's text in the audit log")
+    serve.add_argument("--audit-prompts", action="store_true", help="put each prompt and its messages in the audit log")
 
     doctor = command(
         "doctor", "Check served scores and all actions on this hardware. Further flags go to vLLM.", offline=False
@@ -157,6 +184,8 @@ def build_parser() -> ArgumentParser:
         sub.add_argument("model", help="a Hugging Face name or a folder")
     for sub in (score, evaluate, serve, doctor, bench):
         sub.add_argument("--policy", type=Path, required=True)
+    for sub in (score, evaluate, calibrate):
+        sub.add_argument("--tenant", help="use this tenant's policy")
     return parser
 
 

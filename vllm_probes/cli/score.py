@@ -2,20 +2,19 @@
 
 import json
 from argparse import Namespace
-from itertools import islice
+from itertools import chain, islice
 
-from ..evaluation.evaluation import decide_all
+from ..evaluation.decisions import decide_all
 from ..evaluation.explanation import explain
 from ..fitting.examples import iter_examples
 from ..fitting.recipe import for_probes
-from ..routing.policy import Policy
-from .loading import open_reader, verified_set
+from .loading import open_reader, policy_of, verified_set
 
 CHUNK_ROWS = 8192
 
 
 def run(args: Namespace) -> None:
-    policy, examples = Policy.load(args.policy), iter_examples(args.data)
+    policy, examples = policy_of(args), chain.from_iterable(map(iter_examples, args.data))
     chunk = list(islice(examples, CHUNK_ROWS))
     with open_reader(args) as reader:
         probe_set = verified_set(reader, policy, args)
@@ -24,6 +23,6 @@ def run(args: Namespace) -> None:
             decisions = decide_all(reader, policy, probe_set, rows)
             explanations = explain(reader, policy, probe_set, rows, decisions) if args.explain else None
             for index, decision in enumerate(decisions):
-                line = {key: value for key, value in decision.report().items() if key not in ("action", "policy")}
+                line = {key: value for key, value in decision.report().items() if key != "policy"}
                 print(json.dumps(line | ({"explain": explanations[index]} if explanations else {})))
             chunk = list(islice(examples, CHUNK_ROWS))

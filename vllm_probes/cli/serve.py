@@ -7,7 +7,8 @@ from argparse import ArgumentParser, Namespace
 
 from .. import portable
 from ..engine.settings import allowed_plugins, engine_arguments
-from ..routing.policy import Policy, require_digest
+from ..routing.deployment import Deployment
+from ..routing.weights import Weights
 from .launch import VLLM_COMMAND
 
 _SHORT_FLAGS = {"-O": "optimization_level", "-cc": "compilation_config"}
@@ -20,8 +21,9 @@ def run(args: Namespace) -> None:
 
 
 def vllm_command(args: Namespace) -> list[str]:
-    policy = Policy.load(args.policy)
-    require_digest(policy, args.expect_policy)
+    deployment = Deployment.load(args.policy)
+    deployment.require_digest(args.expect_policy)
+    Weights(deployment.policies)  # Refuses too many.
     if "--grpc" in args.vllm_flags or os.environ.get("VLLM_USE_RUST_FRONTEND") == "1":
         raise ValueError("vllm-probes does not support gRPC or the Rust front end, which skip endpoint plugins")
     if args.audit_prompts and not args.audit_log:
@@ -29,7 +31,7 @@ def vllm_command(args: Namespace) -> list[str]:
     settings = {
         name: value for name in ("expect_policy", "audit_log", "audit_prompts") if (value := getattr(args, name))
     }
-    flags = with_probes({"policy": str(policy.path), **settings}, args.vllm_flags)
+    flags = with_probes({"policy": str(deployment.root.path), **settings}, args.vllm_flags)
     return [*VLLM_COMMAND, "serve", args.model, *flags]
 
 

@@ -12,7 +12,7 @@ from ..capture.reader import Excerpt
 from ..core.files import write_files
 from ..fitting.mistakes import label_counts
 from ..routing.schema import suggestion
-from .loading import load_examples, open_reader
+from .loading import listed, load_examples, open_reader
 from .printing import say
 
 
@@ -20,7 +20,7 @@ def run(args: Namespace) -> None:
     examples = load_examples(args.data)
     names = list(label_counts(examples))
     if args.label is None and len(names) != 1:
-        raise ValueError(f"choose one label with --label; {args.data} has {', '.join(names) or 'none'}")
+        raise ValueError(f"choose one label with --label; {listed(args.data)} has {', '.join(names) or 'none'}")
     if (label := args.label or names[0]) not in names:
         raise ValueError(f"--label: no example has '{label}'{suggestion(label, names)}")
     positives = sum(label in example.labels for example in examples)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from .skeleton import shared_length
 from .spans import Content, Range, Spans, TokenIds, as_text, content_at
@@ -54,14 +55,36 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    """What a conversation holds besides its messages from users and tools."""
+
+    starts: list[list[int]]  # Its possible first tokens.
+    header: list[int]  # Opens the assistant's turn.
+    frame: list[int]  # The template's own tokens, in any order.
+
+    def allows(self, text: str, contents: list[Content], closing: list[int]) -> bool:
+        header, frame = as_text(self.header), set(as_text(self.frame))
+        gaps = [text[before.end : after.start] for before, after in pairwise(contents)]
+        ending = text[contents[-1].end :]
+        asked, _, begun = ending.partition(header) if header else (ending, "", "")
+        return (
+            any(as_text(start) in text[: len(start) + 1] for start in self.starts)  # vLLM may add a second BOS.
+            and all(frame.issuperset(gap.partition(header)[0] if header else gap[:1]) for gap in gaps)
+            and frame.issuperset(asked)
+            and as_text(closing) not in begun
+        )
+
+
+@dataclass(frozen=True)
 class Markers:
     user: Turn
     tool: Turn | None
     handover: int  # As in `Spans`.
+    grammar: Grammar | None = None
 
 
 def find_spans(token_ids: TokenIds, markers: Markers | None) -> Spans:
-    """A prompt without markers is one message."""
+    """A prompt that is not a well-formed conversation is one message, so that no text can hide between turns."""
     length = len(token_ids)
     if length == 0:
         raise ValueError("the prompt is empty")
@@ -81,4 +104,6 @@ def find_spans(token_ids: TokenIds, markers: Markers | None) -> Spans:
         is_same_turn = previous and (start - previous.end <= frame or is_tool and previous.is_tool)
         turn = previous.turn + (not is_same_turn) if previous else 0
         contents.append(content_at(start, end, length, is_tool, turn))
+    if contents and markers.grammar and not markers.grammar.allows(text, contents, markers.user.closing):
+        return Spans(length, [Content(0, length), *(each._replace(turn=0) for each in contents if each.is_tool)])
     return Spans(length, contents, markers.handover)

@@ -1,5 +1,6 @@
 """Messages in the OpenAI form, and whose words they are."""
 
+import json
 from collections.abc import Mapping
 
 Message = Mapping[str, object]  # At least `role`; usually `content`, as text or a list of parts.
@@ -32,6 +33,21 @@ def text_of(message: Message) -> str:
         texts = [part.get("text") if isinstance(part, dict) else part for part in content]
         return "\n".join(text for text in texts if isinstance(text, str))
     return content if isinstance(content, str) else ""
+
+
+def with_arguments_as_text(message: Message) -> Message:
+    """Templates take a call's arguments as a mapping, and the APIs as JSON."""
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list):
+        return message
+
+    def converted(call: Mapping[str, object]) -> Mapping[str, object]:
+        function = call.get("function") if isinstance(call, dict) else None
+        if not isinstance(function, dict) or isinstance(function.get("arguments"), str | None):
+            return call
+        return {**call, "function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+    return {**message, "tool_calls": list(map(converted, calls))}
 
 
 def user(text: str) -> Message:

@@ -1,7 +1,9 @@
 """Turns conversations into tokens and spans."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,13 +11,20 @@ import msgspec
 from jinja2 import TemplateError
 
 from .locator import Locator
-from .markers import Markers, Turn, find_spans
-from .messages import Message, Tool, assistant, text_of, tool_exchange, user
+from .markers import Grammar, Markers, Turn, find_spans
+from .messages import Message, Tool, assistant, system, text_of, tool_exchange, user
 from .skeleton import shared_length
-from .spans import Spans
+from .spans import Spans, as_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+CANARY_DATE = datetime(2026, 1, 15, 12)
+_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class Rendered(NamedTuple):
@@ -25,6 +34,7 @@ class Rendered(NamedTuple):
 
 class Renderer(ABC):
     source: str  # The chat template. Empty if the model has none, and every prompt is then one message.
+    clock: Mapping[str, Callable[[str], str]] = {}  # Template variables that replace the real time.
 
     @abstractmethod
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> list[int]:
@@ -56,9 +66,20 @@ class Renderer(ABC):
         """For a prompt that arrived as tokens."""
         return Rendered(token_ids, find_spans(token_ids[:prompt_length], self.markers))
 
-    def accepts(self, messages: Sequence[Message]) -> bool:
+    def canary(self, text: str) -> Rendered:
+        """Some templates hold today's date. A canary's tokens must be the same on any day."""
+        return self._timeless.render([user(text)])
+
+    @cached_property
+    def _timeless(self) -> "Renderer":
+        twin = copy(self)
+        twin.clock = {"strftime_now": CANARY_DATE.strftime}
+        vars(twin).pop("locator", None)  # What it has learned holds today's date.
+        return twin
+
+    def accepts(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> bool:
         try:
-            self.encode(messages)
+            self.encode(messages, tools)
         except ValueError:
             return False
         return True
@@ -81,10 +102,21 @@ class Renderer(ABC):
         call, result = tool_exchange("f", "")
         bones = self._bones([user("?"), call, result, result], [2, 3])
         tool_turn = self._turn(bones[:2], bones[1:], rival=before + handover) if bones else None
-        markers = Markers(user_turn, tool_turn, self.handover) if user_turn else None
+        grammar = self._grammar(user_turn, [between, after, *bones[1:]]) if user_turn else None
+        markers = Markers(user_turn, tool_turn, self.handover, grammar) if user_turn else None
         token_ids = self.encode([user("Apples"), assistant("Bridges"), user("Candles")])
         found = [self.decode(token_ids[start:end]) for start, end in find_spans(token_ids, markers).ranges("untrusted")]
         return markers if list(map(str.strip, found)) == ["Apples", "Candles"] else None
+
+    def _grammar(self, user_turn: Turn, frames: list[str]) -> Grammar:
+        with_system = self._bones([system(""), user("")], [0, 1])
+        with_tools = [as_text(self.encode([user("?")], [_TOOL]))] if self.accepts([user("?")], [_TOOL]) else []
+        starts = {bone[:2] for bone in [self._chat_bones[0], *with_system[:1], *with_tools]}
+        starts |= {start[1:] for start in starts if start[1:] and ord(start[1]) in self.special_ids()}  # Without BOS.
+        header = self._chat_bones[3][: self.handover].rpartition(as_text(user_turn.closing))[2]
+        header = header.lstrip(as_text(self.tokenize("\n")))
+        frame = {*map(ord, "".join(frames)), *self.tokenize("\n"), *self.tokenize("\n\n")}
+        return Grammar([list(map(ord, start)) for start in sorted(starts)], list(map(ord, header)), sorted(frame))
 
     @cached_property
     def _chat_bones(self) -> list[str]:
@@ -114,7 +146,12 @@ class ChatTemplate(Renderer):
             return self.tokenize("\n".join(map(text_of, messages)), special=True)
         try:
             text = self.tokenizer.apply_chat_template(
-                list(messages), tools=tools, chat_template=self.override, add_generation_prompt=True, tokenize=False
+                list(messages),
+                tools=tools,
+                chat_template=self.override,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self.clock,
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template rejects it: {error}") from None

@@ -51,6 +51,26 @@ class Spans(NamedTuple):
             if previous.turn != self.contents[index].turn:
                 yield Spans(min(previous.end + self.handover, self.length), self.contents[:index], self.handover)
 
+    def within(self, start: int, end: int) -> "Spans":
+        """Of the prompt that is left when all else is cut off."""
+        kept = [
+            each._replace(start=max(each.start, start) - start, end=min(each.end, end) - start)
+            for each in self.contents
+        ]
+        return Spans(end - start, [each for each in kept if each.start < each.end], self.handover)
+
+    def without(self, holes: Sequence[Range]) -> "Spans":
+        """Cuts the places of images and audio, which are in order, out of the messages."""
+        contents = []
+        for content in self.contents or [Content(0, self.length)]:
+            inside = [hole for hole in holes if hole[0] < content.end and hole[1] > content.start]
+            starts, ends = [content.start, *(end for _, end in inside)], [*(start for start, _ in inside), content.end]
+            pieces = [
+                content._replace(start=start, end=end) for start, end in zip(starts, ends, strict=True) if start < end
+            ]
+            contents += pieces or [content_at(content.end, content.end, self.length, content.is_tool, content.turn)]
+        return self._replace(contents=contents)
+
 
 def content_at(start: int, end: int, length: int, is_tool: bool, turn: int) -> Content:
     """An empty message is read from the token after it."""

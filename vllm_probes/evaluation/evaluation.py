@@ -1,34 +1,22 @@
 """Measures a policy on labelled examples."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..capture.reader import Reader
-from ..capture.scoring import raw_scores
 from ..core.rates import ErrorRates, Rate
-from ..core.renderer import Rendered
 from ..fitting.examples import Example
-from ..routing.decider import Decision
+from ..routing.decision import Decision
 from ..routing.policy import Policy
+from ..routing.predicates import Test
 from ..routing.router import NO_ROUTE
+from .summary import Band, Flip, Mistake, Outcome, ProbeSummary, RouteSummary, Slice, Summary
 
 WORST_MISTAKES = 5
-
-
-def decide_all(reader: Reader, policy: Policy, probe_set: str, rows: Sequence[Rendered]) -> list[Decision]:
-    """As the server would. Rows with a response also get the response probes' scores."""
-    decider, decisions = policy.deciders[probe_set], []
-    for raw in raw_scores(reader, policy.probe_sets[probe_set], rows):
-        decision = decider.decide(raw)
-        for name, score in zip(decider.biases, raw.tolist(), strict=True) if decider.watched else ():
-            if name in decider.watched and np.isfinite(score):
-                decision.scores[name] = score + decider.biases[name]
-        decisions.append(decision)
-    return decisions
+MAX_SLICES = 200
 
 
 @dataclass
@@ -41,110 +29,177 @@ class Evaluation:
     decisions: list[Decision]
 
     def __post_init__(self) -> None:
-        decider = self.policy.deciders[self.probe_set]
-        self.names = list(decider.biases)
-        self.scores = np.array(
-            [[decision.scores.get(name, np.nan) for name in self.names] for decision in self.decisions]
-        )
+        self.names = list(self.policy.probe_sets[self.probe_set])
+        self.scores = np.array([decision.values for decision in self.decisions])
+        self.scores[~np.isfinite(self.scores)] = np.nan
         # NaN where a row says nothing about a probe: it has no label field, or no response for it to read.
         self.labels = np.array(
             [[name in row.labels if row.is_labelled else np.nan for name in self.names] for row in self.examples], float
         )
         self.labels[np.isnan(self.scores)] = np.nan
-        self.routes = [decision.shadow_route or decision.route or NO_ROUTE for decision in self.decisions]
+        self.routes = np.array([decision.shadow_route or decision.route or NO_ROUTE for decision in self.decisions])
         self.route_names = [*(entry.name for entry in self.policy.file.routes), NO_ROUTE]
-        spelling = {name.casefold(): name for name in self.route_names} | {name: name for name in self.route_names}
-        self.expected: list[str | None] = []
-        for example in self.examples:
-            if example.route is not None:  # One that the policy lacks is kept, and so counts as a mistake.
-                self.expected.append(
-                    spelling.get(example.route) or spelling.get(example.route.casefold(), example.route)
-                )
-            elif example.is_labelled:  # The route that perfect probes would give.
-                route = decider.routers[1].first({name: name in example.labels for name in self.names})
-                self.expected.append(route.name if route else NO_ROUTE)
-            else:
-                self.expected.append(None)
-        self.route_names += sorted({name for name in self.expected if name} - set(self.route_names))
+        self.expected = np.array(list(self._expected_routes()))  # Empty where a row expects none in particular.
+        self.route_names += sorted({*self.expected.tolist()} - {*self.route_names, ""})
 
-    def summary(self) -> dict[str, Any]:
-        rates = [ErrorRates.of(self.scores[:, index] >= 0, self.labels[:, index]) for index in range(len(self.names))]
-        pairs = [(wanted, got) for wanted, got in zip(self.expected, self.routes, strict=True) if wanted]
-        wanted, got = np.array(pairs, str).reshape(-1, 2).T
+    def summary(self) -> Summary:
+        probes = {name: self._probe(index) for index, name in enumerate(self.names)}
+        wanted, got = self.expected[self.expected != ""], self.routes[self.expected != ""]
         confusion: dict[str, dict[str, int]] = {}
-        for (expected, taken), count in sorted(Counter(pairs).items()):
+        for (expected, taken), count in sorted(Counter(zip(wanted.tolist(), got.tolist(), strict=True)).items()):
             confusion.setdefault(expected, {})[taken] = count
-        return {
-            "policy": self.policy.digest,
-            "rows": len(self.examples),
-            "balanced_error": _json(Rate.mean([own.balanced_error for own in rates if own.balanced_error])),
-            "route_accuracy": _json(Rate.of(wanted == got)) if self.policy.file.routes else None,
-            "probes": {
-                name: {
-                    "positives": int((self.labels[:, index] == 1).sum()),
-                    "negatives": int((self.labels[:, index] == 0).sum()),
-                    **rates[index].to_json(),
-                    "worst_mistakes": self._worst_mistakes(index),
-                }
-                for index, name in enumerate(self.names)
-            },
-            "routes": {
-                name: {
-                    "expected": int((wanted == name).sum()),
-                    "taken": int((got == name).sum()),
-                    "recall": _json(Rate.of(got[wanted == name] == name)),
-                    "precision": _json(Rate.of(wanted[got == name] == name)),
-                }
-                for name in self.route_names
-            },
-            "confusion": confusion,
-            "decisions": self.outcomes(),
+        routes = {
+            name: RouteSummary(
+                int((wanted == name).sum()),
+                int((got == name).sum()),
+                float((self.routes == name).mean()),
+                Rate.of(got[wanted == name] == name),
+                Rate.of(wanted[got == name] == name),
+            )
+            for name in self.route_names
         }
+        whole = self._slice(np.arange(len(self.examples)))
+        return Summary(
+            self.policy.digest,
+            whole.rows,
+            whole.balanced_error,
+            whole.route_accuracy,
+            probes,
+            routes,
+            confusion,
+            self.outcomes(),
+        )
 
-    def outcomes(self) -> list[dict[str, Any]]:
+    def slices(self, column: str) -> dict[str, Slice]:
+        return {value: self._slice(np.array(rows)) for value, rows in rows_by_value(self.examples, column).items()}
+
+    def outcomes(self) -> list[Outcome]:
         return [
-            {
-                "row": example.digest,
-                "route": route,
-                "fired": [name for name, score in decision.scores.items() if score >= 0],
-            }
-            for example, route, decision in zip(self.examples, self.routes, self.decisions, strict=True)
+            Outcome(example.digest, route, [name for name, score in decision.scores.items() if score >= 0])
+            for example, route, decision in zip(self.examples, self.routes.tolist(), self.decisions, strict=True)
         ]
 
-    def flips(self, baseline: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def flips(self, baseline: list[Outcome]) -> list[Flip]:
         """Rows are matched by their text, so the two runs may differ in order and extent."""
-        before, flips = {outcome["row"]: outcome for outcome in baseline}, []
-        outcomes = self.outcomes()
-        if not any(outcome["row"] in before for outcome in outcomes):
+        before, flips, outcomes = {outcome.row: outcome for outcome in baseline}, [], self.outcomes()
+        if not any(outcome.row in before for outcome in outcomes):
             raise ValueError("the baseline has none of these rows")
-        for example, now in zip(self.examples, outcomes, strict=True):
-            old = before.get(now["row"], now)
-            if old["route"] != now["route"] or set(old["fired"]) != set(now["fired"]):
-                changed = sorted(set(old["fired"]) ^ set(now["fired"]))
-                flips.append(
-                    {
-                        "place": example.place,
-                        "text": example.text,
-                        "before": old["route"],
-                        "after": now["route"],
-                        "probes": changed,
-                    }
+        for example, expected, now in zip(self.examples, self.expected.tolist(), outcomes, strict=True):
+            old = before.get(now.row, now)
+            changed = sorted(set(old.fired) ^ set(now.fired))
+            if old.route == now.route and not changed:
+                continue
+            gain = (now.route == expected) - (old.route == expected)  # The route counts first, and then the probes.
+            if not gain and example.is_labelled:
+                gain = sum(1 if (name in now.fired) == (name in example.labels) else -1 for name in changed)
+            flips.append(
+                Flip(
+                    example.place,
+                    example.text,
+                    old.route,
+                    now.route,
+                    changed,
+                    "fixed" if gain > 0 else "broken" if gain else "changed",
                 )
+            )
         return flips
 
-    def _worst_mistakes(self, index: int) -> list[dict[str, Any]]:
+    def _expected_routes(self) -> Iterator[str]:
+        spelling = {name.casefold(): name for name in self.route_names} | {name: name for name in self.route_names}
+        # What perfect probes would give. A score on the right side of zero stands, so that it keeps its band.
+        is_wrong = np.where(self.scores >= 0, self.labels == 0, self.labels == 1)
+        perfect = np.where(is_wrong, np.where(self.labels == 1, np.inf, -np.inf), self.scores)
+        for example, decision, own in zip(self.examples, self.decisions, perfect.tolist(), strict=True):
+            if example.route is not None:  # One that the policy lacks is kept, and so counts as a mistake.
+                yield spelling.get(example.route) or spelling.get(example.route.casefold(), example.route)
+            elif example.is_labelled and not decision.sticky:  # Labels describe the last turn alone.
+                scores = dict(zip(self.names, own, strict=True))
+                yield next((route.name for route in self.policy.file.routes if route.predicate.holds(scores)), NO_ROUTE)
+            else:
+                yield ""
+
+    def _slice(self, rows: np.ndarray) -> Slice:
+        fired, labels, judged = self.scores[rows] >= 0, self.labels[rows], rows[self.expected[rows] != ""]
+        errors = [ErrorRates.of(*columns).balanced_error for columns in zip(fired.T, labels.T, strict=True)]
+        accuracy = Rate.of(self.expected[judged] == self.routes[judged]) if self.policy.file.routes else None
+        together = ErrorRates.of(fired, labels)
+        return Slice(
+            len(rows),
+            Rate.mean([each for each in errors if each]),
+            accuracy,
+            together.miss_rate,
+            together.false_alarm_rate,
+        )
+
+    def _probe(self, index: int) -> ProbeSummary:
         scores, labels = self.scores[:, index], self.labels[:, index]
-        wrong = np.flatnonzero(np.where(scores >= 0, labels == 0, labels == 1))
-        return [
-            {
-                "place": self.examples[row].place,
-                "kind": "miss" if labels[row] else "false alarm",
-                "score": float(scores[row]),
-                "text": self.examples[row].text,
-            }
+        is_wrong, rates = np.where(scores >= 0, labels == 0, labels == 1), ErrorRates.of(scores >= 0, labels)
+        wrong = np.flatnonzero(is_wrong)
+        worst = [
+            Mistake(
+                self.examples[row].place,
+                "miss" if labels[row] else "false alarm",
+                float(scores[row]),
+                self.examples[row].text,
+            )
             for row in wrong[np.argsort(-np.abs(scores[wrong]))[:WORST_MISTAKES]]
         ]
+        bands = [
+            Band(
+                name,
+                int(rows.sum()),
+                float(rows.mean()),
+                int((labels[rows] == 1).sum()),
+                int((labels[rows] == 0).sum()),
+                int(is_wrong[rows].sum()),
+                Rate.of(is_wrong[rows & ~np.isnan(labels)]),
+            )
+            for name, rows in _bands(
+                [
+                    test
+                    for entry in self.policy.file.entries
+                    for test in entry.predicate.tests()
+                    if test.name == self.names[index]
+                ],
+                scores,
+            )
+        ]
+        return ProbeSummary(
+            int((labels == 1).sum()),
+            int((labels == 0).sum()),
+            rates.miss_rate,
+            rates.false_alarm_rate,
+            rates.balanced_error,
+            worst,
+            bands,
+        )
 
 
-def _json(rate: Rate | None) -> dict[str, float] | None:
-    return asdict(rate) if rate else None
+def rows_by_value(examples: list[Example], column: str) -> dict[str, list[int]]:
+    key, found = column.strip().lower(), defaultdict(list)
+    if not any(key in example.fields for example in examples):
+        raise ValueError(
+            f"no row has the column '{column}'; the first has {', '.join(examples[0].fields) or 'no others'}"
+        )
+    for index, example in enumerate(examples):
+        found["" if (value := example.fields.get(key)) is None else str(value)].append(index)
+    if len(found) > MAX_SLICES:
+        raise ValueError(f"the column '{column}' has {len(found)} values, past the limit of {MAX_SLICES}")
+    return dict(sorted(found.items()))
+
+
+def _bands(tests: list[Test], scores: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """From the highest down. There are none unless the probe is compared with a number."""
+    if all(test.is_bare for test in tests):
+        return
+    # Each edge is the least score above it, with the number as written and whether that itself lies above.
+    edges = {(test.threshold, test.comparison in (">=", "<")) for test in tests}
+    upper, upper_text = math.inf, ""
+    for number, is_above in sorted(edges, key=lambda edge: (-edge[0], edge[1])):
+        lower = number if is_above else math.nextafter(number, math.inf)
+        yield (
+            f"{'>=' if is_above else '>'} {number:g}{upper_text and ' and '}{upper_text}",
+            (scores >= lower) & (scores < upper),
+        )
+        upper, upper_text = lower, f"{'<' if is_above else '<='} {number:g}"
+    yield upper_text, scores < upper

@@ -1,6 +1,5 @@
 """Says why a prompt got its scores and its route."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +11,9 @@ from ..core.columns import Columns
 from ..core.readout import NO_FOCUS, token_regions
 from ..core.renderer import Rendered
 from ..core.spec import ProbeSpec
-from ..routing.decider import Decision
+from ..routing.decision import Decision
 from ..routing.policy import Policy
+from ..routing.predicates import Test
 
 PASSAGE_TOKENS, PASSAGES = 6, 3
 Json = dict[str, object]
@@ -71,20 +71,23 @@ def _passages(
 
 
 def _reasons(policy: Policy, decision: Decision) -> list[Json]:
-    fired, reasons = defaultdict(bool, {name: score >= 0 for name, score in decision.scores.items()}), []
+    scores = decision.scores
+    reasons: list[Json] = []
+
+    def fact(test: Test) -> str:
+        if test.name not in scores:
+            return f"{test.name} has nothing to read"
+        outcomes = ("does not fire", "fires") if test.is_bare else ("does not hold", "holds")
+        return f"{test.key} {outcomes[test.passes(scores[test.name])]} ({scores[test.name]:+.2f})"
+
     for entry in policy.file.routes:
-        matched = bool(entry.predicate.evaluate({name: fired[name] for name in entry.predicate.names()}))
-        facts = ", ".join(
-            f"{name} {'fires' if fired[name] else 'does not fire'} ({decision.scores[name]:+.2f})"
-            if name in decision.scores
-            else f"{name} has nothing to read"
-            for name in dict.fromkeys(entry.predicate.names())
-        )
+        matched = entry.predicate.holds({name: scores.get(name, np.nan) for name in entry.predicate.names()})
+        facts = ", ".join(dict.fromkeys(map(fact, entry.predicate.tests())))
         if matched and entry.name != decision.route:
             facts += (
-                "; but it is a shadow route"
-                if not policy.file.enforces(entry)
-                else f"; but {decision.route} comes first"
+                f"; but {decision.route} comes first" if policy.file.enforces(entry) else "; but it is a shadow route"
             )
+        elif decision.sticky and entry.name == (decision.route or decision.shadow_route):
+            facts += "; but an earlier turn took it, and it is sticky"
         reasons.append({"name": entry.name, "when": entry.when, "matched": matched, "why": facts})
     return reasons

@@ -36,7 +36,7 @@ def on_real_traffic(
             chain(variants.after_passages(ROWS * 3 // 4), variants.beside_blocks(ROWS // 4)),
         ):
             kept, rows = render_variants(made, [], reader)
-            labels = Labelled.of([labelled[variant.index] for variant in kept], list(own)).labels.reshape(-1, len(own))
+            labels = Labelled.of([labelled[variant.source] for variant in kept], list(own)).labels.reshape(-1, len(own))
             fired: np.ndarray = biased_scores(reader, own, rows) >= 0
             errors.append([ErrorRates.of(*columns).balanced_error for columns in zip(fired.T, labels.T, strict=True)])
         for index, name in enumerate(own):

@@ -5,22 +5,23 @@ import io
 from datetime import UTC, datetime
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from ..core.rates import Rate, shown
+from ..core.rates import shown
 from .evaluation import Evaluation
+from .summary import Summary
 
 _POSITIVE, _NEGATIVE = "#c2410c", "#1d4ed8"
 
 
-def render_report(evaluation: Evaluation, summary: dict[str, Any], data_name: str) -> str:
+def render_report(evaluation: Evaluation, summary: Summary, data_name: str, pin: str) -> str:
+    """`pin` is the digest of the policy together with all tenants."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["rate"] = lambda rate: shown(rate and Rate(**rate))
+    environment.filters["rate"] = shown
     charts = {
         name: _chart(evaluation.scores[:, index], evaluation.labels[:, index])
         for index, name in enumerate(evaluation.names)
@@ -30,6 +31,8 @@ def render_report(evaluation: Evaluation, summary: dict[str, Any], data_name: st
         policy=evaluation.policy.file,
         probes=evaluation.policy.probe_sets[evaluation.probe_set],
         charts=charts,
+        pin=pin,
+        has_baseline=isinstance(summary.flipped, list),
         data_name=data_name,
         date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         version=version("vllm-probes"),

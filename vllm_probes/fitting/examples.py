@@ -1,20 +1,23 @@
 """Labelled conversations, and their tokens."""
 
-import json
-import re
-import unicodedata
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..capture.reader import Reader
 from ..core.files import digest
 from ..core.messages import Message, Tool, is_tool, text_of, tool_exchange, user
 from ..core.renderer import Rendered
 from ..routing.router import NO_ROUTE
-from .tables import read_records
+from .cells import CONTINUATION, conversation_in, is_audit_line, labels_in, messages_in, tools_in
+from .tables import Fields, read_records
+
+if TYPE_CHECKING:  # It imports torch, which reading a file has no need of.
+    from ..capture.reader import Reader
+
+MAX_CHARACTERS_A_TOKEN = 32  # Text that is longer than this allows is refused without being tokenised.
 
 
 @dataclass(frozen=True)
@@ -25,19 +28,27 @@ class Example:
     place: str = "an example"
     tools: list[Tool] | None = None
     is_labelled: bool = True  # Whether the row has a label field at all.
+    fields: Mapping[str, object] = field(default_factory=dict, compare=False)  # The row's other columns.
 
     @classmethod
-    def parse(cls, record: dict[str, Any], place: str) -> "Example":
+    def parse(cls, record: Fields, place: str) -> "Example":
         try:
-            route = (str(record["route"] or "").strip() or NO_ROUTE) if "route" in record else None
-            labels = _labels(record.get("labels")) | _labels(record.get("label"))
+            route = record.get("shadow_route") if is_audit_line(record) else None
+            route = (str(route or record["route"] or "").strip() or NO_ROUTE) if "route" in record else None
+            labels = labels_in(record.get("labels")) | labels_in(record.get("label"))
+            others = {
+                key: value
+                for key, value in record.items()
+                if key not in ("text", "messages", "prompt", "tools", "review_context") and not CONTINUATION.fullmatch(key)
+            }
             return cls(
-                _messages(record),
+                messages_in(record),
                 labels,
                 route,
                 place,
-                _from_cell(record.get("tools")) or None,
+                tools_in(record),
                 "labels" in record or "label" in record,
+                others,
             )
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{place}: {error}") from None
@@ -92,7 +103,13 @@ class Example:
         is_conversation = len(rest) - (self.response is not None) > 1
         return replace(self, messages=[*system, *([] if is_conversation else turns), *rest])
 
-    def render(self, reader: Reader) -> Rendered:
+    def render(self, reader: "Reader") -> Rendered:
+        if (
+            length := sum(len(text_of(message)) for message in self.messages)
+        ) > MAX_CHARACTERS_A_TOKEN * reader.max_length:
+            raise ValueError(
+                f"{self.place} has {length} characters, but the model's context holds {reader.max_length} tokens"
+            )
         try:
             prompt = reader.renderer.render(self.messages if self.response is None else self.messages[:-1], self.tools)
         except ValueError as error:
@@ -101,7 +118,7 @@ class Example:
         return Rendered(checked(prompt.token_ids + answer, reader, self.place), prompt.spans)
 
 
-def checked(token_ids: list[int], reader: Reader, place: str) -> list[int]:
+def checked(token_ids: list[int], reader: "Reader", place: str) -> list[int]:
     if not 0 < len(token_ids) <= reader.max_length:
         raise ValueError(
             f"{place} has {len(token_ids)} tokens, but the model's context holds from 1 to {reader.max_length}"
@@ -110,12 +127,27 @@ def checked(token_ids: list[int], reader: Reader, place: str) -> list[int]:
 
 
 def iter_examples(path: Path) -> Iterator[Example]:
-    is_empty = True
+    """A bad row is an error, except in an audit log, whose lines are whatever clients sent."""
+    is_empty, left_out, first_cause = True, 0, ""
     for place, record in read_records(path):
+        is_logged = is_audit_line(record)
+        if is_logged and "messages" in record and (not record["messages"] or record.get("action") == "error"):
+            continue  # It was refused, and may be anything.
+        try:
+            if is_logged and "messages" not in record:
+                raise ValueError(f"{place} is from an audit log without conversations; serve with --audit-prompts")
+            example = Example.parse(record, place)
+        except ValueError as error:
+            if not is_logged:
+                raise
+            left_out, first_cause = left_out + 1, first_cause or str(error)
+            continue
         is_empty = False
-        yield Example.parse(record, place)
+        yield example
     if is_empty:
-        raise ValueError(f"{path} has no examples")
+        raise ValueError(first_cause or f"{path} has no examples")
+    if left_out:
+        warnings.warn(f"leaving out {left_out} lines of the log. The first: {first_cause}", stacklevel=2)
 
 
 def read_examples(path: Path) -> list[Example]:
@@ -126,8 +158,7 @@ def read_contexts(path: Path) -> list[list[Message]]:
     """Each row is a conversation so far, or a system prompt as `text`."""
     contexts = []
     for place, record in read_records(path):
-        messages = _from_cell(record.get("messages"))
-        context = _conversation(messages) if messages else [{"role": "system", "content": record.get("text")}]
+        context = conversation_in(record.get("messages")) or [{"role": "system", "content": record.get("text")}]
         if not isinstance(context[-1]["content"], str) or context[-1]["role"] == "user":
             raise ValueError(
                 f"{place}: a context is `text` for a system prompt, or `messages` that a user message can follow"
@@ -152,66 +183,3 @@ def respell(examples: list[Example], names: Iterable[str] = ()) -> tuple[list[Ex
         replace(example, labels=frozenset(changes.get(label, label) for label in example.labels))
         for example in examples
     ], changes
-
-
-def _from_cell(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) and value.strip() else value
-
-
-def _labels(value: Any) -> frozenset[str]:
-    if isinstance(value, str):  # One cell: "a; b", "a, b", "a|b" or "['a', 'b']".
-        value = [
-            part.strip().strip("'\"")
-            for part in re.split(r"[;,|\n]", value.strip().removeprefix("[").removesuffix("]"))
-        ]
-    labels = set()
-    for label in value if isinstance(value, list) else [value]:
-        if isinstance(label, dict | list):
-            raise ValueError("labels must be names")
-        label = unicodedata.normalize("NFKC", " ".join(str("" if label is None else label).split()))
-        if label.startswith(".") or len(label.encode()) > 100 or re.search(r'[/\\"\x00-\x1f]', label):
-            raise ValueError(
-                f"the label {label[:100]!r} cannot name a folder: "
-                "use at most 100 bytes, no slash or quote, and no leading dot"
-            )
-        labels.add(label)
-    return frozenset(labels - {""})
-
-
-def _messages(record: dict[str, Any]) -> list[Message]:
-    text, messages = record.get("text"), _from_cell(record.get("messages"))
-    if text and messages:
-        raise ValueError("give `text` or `messages`, not both")
-    if not messages and not (isinstance(text, str) and text.strip()):
-        raise ValueError(
-            "`text` must be a non-empty string"
-            if "text" in record
-            else f"no `text` or `messages` among {sorted(record)}"
-        )
-    conversation = _conversation(messages or [{"role": "user", "content": text}])
-    if not any(message["role"] == "user" for message in conversation):
-        raise ValueError("`messages` has no user message")
-    return conversation
-
-
-def _conversation(messages: Any) -> list[Message]:
-    """Messages in the OpenAI form, converted for chat templates as vLLM converts them."""
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages
-    ):
-        raise ValueError("`messages` must be a list of objects with `role` and `content`")
-    conversation = []
-    for message in messages:
-        content = message.get("content") or ""
-        if isinstance(content, list) and all(
-            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-        ):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise ValueError("a message's content must be text")
-        content.encode()  # A lone surrogate cannot be tokenised.
-        for call in message.get("tool_calls") or []:
-            if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
-                function["arguments"] = _from_cell(function.get("arguments")) or {}
-        conversation.append(message | {"role": message["role"].strip().lower(), "content": content})
-    return conversation

@@ -47,7 +47,7 @@ class PooledFitter:
         variants, rows = render_variants(self._variants(plain), system, reader)
         self.blocks = [plain, self._read(rows), self.background, self._read([row.render(reader) for row in traffic])]
 
-        self.indices = np.array([*range(len(plain)), *(variant.index for variant in variants)], int)
+        self.indices = np.array([*range(len(plain)), *(variant.source for variant in variants)], int)
         self.kinds = np.array([Kind.PLAIN] * len(plain) + [variant.kind for variant in variants])
         kinds = np.unique([prompt.kind for prompt in self.ordinary], return_inverse=True)[1]
         groups = [text_groups(data.examples)[self.indices], kinds, text_groups(traffic)]
@@ -73,8 +73,8 @@ class PooledFitter:
         )
         own = [message.activations[message.own] for message in messages]
         deviations = torch.cat([tokens - tokens.mean(0) for tokens in own])
-        samples = (sample_tokens(tokens, self.reader.device) for tokens in (torch.cat(own), deviations))
-        self.whitening = Whitening.of(*samples, WHITENING_FLOOR)
+        sample, within = (sample_tokens(tokens, self.reader.device) for tokens in (torch.cat(own), deviations))
+        self.whitening = Whitening.of(sample, within, WHITENING_FLOOR)
         self.passages = {
             prompt.passage: message.activations[: message.own.start].float().mean(0)
             for prompt, message in zip(self.ordinary, messages, strict=True)

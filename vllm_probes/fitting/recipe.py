@@ -151,7 +151,7 @@ def _scale_to_log_odds(direction: Direction) -> None:
     direction.floor = (direction.floor - probe.bias) * slope
     vectors = {layer: slope * np.asarray(weight) for layer, weight in probe.weights.items()}
     scaled = {"weights": vectors, "resting": slope * probe.resting, "length_penalty": slope * probe.length_penalty}
-    direction.probe = Probe(**vars(probe) | scaled)
+    direction.probe = Probe(**{**vars(probe), **scaled})
 
 
 def _finish(direction: Direction, recipe: Recipe, calibration: Scored | None) -> None:
@@ -162,6 +162,9 @@ def _finish(direction: Direction, recipe: Recipe, calibration: Scored | None) ->
         source, cut = "out_of_fold", choose_threshold(direction, recipe.rule)
     probe.bias = -cut
     rates = {kind: ErrorRates.of(scored.scores >= cut, scored.labels) for kind, scored in direction.examples.items()}
+    in_conversations, in_wrappers = (
+        rates[kind].balanced_error if kind in rates else None for kind in (Kind.CONVERSATION, Kind.WRAPPER)
+    )
     probe.meta |= {
         "method": "ridge",
         "n_pos": len(plain.positives),
@@ -170,7 +173,8 @@ def _finish(direction: Direction, recipe: Recipe, calibration: Scored | None) ->
         "held_out": rates[Kind.PLAIN].to_json(),
         "real_traffic": RealTraffic(
             Rate.of(direction.ordinary >= cut),
-            *(rates[kind].balanced_error if kind in rates else None for kind in (Kind.CONVERSATION, Kind.WRAPPER)),
+            in_conversations,
+            in_wrappers,
             Rate.of(direction.traffic >= cut),
         ).to_json(),
     }

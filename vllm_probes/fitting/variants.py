@@ -29,7 +29,7 @@ class Kind(StrEnum):
 
 class Variant(NamedTuple):
     kind: Kind
-    index: int  # Of its example.
+    source: int  # The index of its example.
     example: Example
 
 

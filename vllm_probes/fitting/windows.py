@@ -140,7 +140,7 @@ class WindowFitter:
         for kind, made in ((Kind.CONVERSATION, variants.after_turns), (Kind.WRAPPER, variants.after_passages)):
             kept, rows = render_variants(made(MEASURED_VARIANTS), self.context, self.reader)
             if kept:
-                measured[kind] = np.array([variant.index for variant in kept]), rows
+                measured[kind] = np.array([variant.source for variant in kept]), rows
         return measured
 
     def _probes(self, is_fitted: np.ndarray) -> dict[str, Probe]:
@@ -162,7 +162,7 @@ class WindowFitter:
         return {str(index): probes[index] for index in sorted(probes)}
 
     def _targets(self, ridge: Ridge, is_positive: np.ndarray, weights: np.ndarray) -> torch.Tensor:
-        """A label may be owed to one sentence of a long example. Its windows that are least like the negatives' count."""
+        """A label may be owed to one sentence of a long example. Its windows least like the negatives' count."""
         contrast = ridge.solve(torch.tensor(is_positive - np.average(is_positive, weights=weights)).float())
         scores, targets = self.features @ contrast.cpu(), torch.tensor(is_positive).float()
         for first, end in self.long_examples:

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import get_ident
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, StoppingCriteria
 
 from ..capture.taps import IS_READING, StopForward, collecting
-from ..routing.router import NO_ROUTE, Action, Router
+from ..routing.actions import Action, Effect, TextAction
+from ..routing.router import NO_ROUTE, Router
 from .inputs import as_batch, pad_left
 from .probe_set import PerThread, ProbeSet, ProbeSetFit
 
@@ -84,12 +85,16 @@ class RoutedDecoding:
     def _overrides(self, runtime_kwargs: Mapping[str, Any]) -> dict[str, str]:
         overrides = dict(runtime_kwargs.get("canned_responses") or {})
         actions = {route.name: route.action for route in self.rules.routes} | {NO_ROUTE: self.rules.default_action}
-        unused = [name for name in overrides if not (isinstance(actions.get(name), Action) and actions[name].text)]
+        unused = [name for name in overrides if not isinstance(actions.get(name), TextAction)]
         if ignored := unused + [key for key in runtime_kwargs if key != "canned_responses"]:
             warnings.warn(
                 f"ignoring {ignored}: canned_responses takes the names of respond and prefix routes", stacklevel=3
             )
-        return {name: Action(actions[name].kind, text).text for name, text in overrides.items() if name not in unused}
+        return {
+            name: replace(action, text=text).text
+            for name, text in overrides.items()
+            if isinstance(action := actions.get(name), TextAction)
+        }
 
 
 class _Call:
@@ -183,8 +188,8 @@ class _Call:
     def _plan(self, name: str, action: Any) -> tuple[tuple[int, ...], bool]:
         if action is None or isinstance(action, Action):
             texts, continues = (
-                [self.overrides.get(name, action.text)] if action else [],
-                not action or action.kind != "respond",
+                [self.overrides.get(name, action.lead)] if action else [],
+                not action or action.effect != Effect.END,
             )
         elif (
             isinstance(action, list | tuple)

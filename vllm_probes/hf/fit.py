@@ -36,7 +36,8 @@ def fit_probes(
 ) -> dict[str, Probe]:
     """What `vllm-probes fit` does. Data is a file, or rows with `text` or `messages`, and `labels`.
 
-    `traffic` is unlabelled rows. `recipe` takes span, pooling, window, layers, contexts, and rule, such as ("max_fpr", 0.01).
+    `traffic` is unlabelled rows. `recipe` takes span, pooling, window, layers, contexts, and a rule such as
+    ("max_fpr", 0.01).
     """
 
     def examples_of(rows: Rows, names: Iterable[str] = ()) -> list[Example]:
@@ -83,7 +84,7 @@ def evaluate_probe(
     """Error rates with intervals, on examples rendered as the probe's own were."""
     reader = TransformersReader(model, tokenizer)
     check_probes({"probe": probe}, model.config, lambda: reader.fingerprint, allow_model_mismatch)
-    rows = _render(reader, data, probe.meta.get("prompt_format", "chat_prompt"))
+    rows = _render(reader, data, str(probe.meta.get("prompt_format", "chat_prompt")))
     return ErrorRates.of(raw_scores(reader, {"probe": probe}, rows)[:, 0] + probe.bias >= 0, _labels(data).numpy())
 
 

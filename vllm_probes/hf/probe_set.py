@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -96,11 +96,11 @@ class ProbeSet:
             raise ValueError(f"the probe name {unsafe[0]!r} cannot name a folder")
         save_probes(self._probes, Path(directory))
 
-    def summary(self) -> dict[str, dict[str, Any]]:
+    def summary(self) -> dict[str, dict[str, object]]:
         return {
             name: {"layer_ids": probe.layer_ids, "span": probe.span, "pooling": probe.pooling, "bias": probe.bias}
             | {key: probe.meta.get(key) for key in ("method", "held_out")}
-            | {key: probe.meta.get("calibration", {}).get(key) for key in ("f1", "fpr")}
+            | {key: cast(dict[str, float], probe.meta.get("calibration", {})).get(key) for key in ("f1", "fpr")}
             for name, probe in self._probes.items()
         }
 

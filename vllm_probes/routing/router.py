@@ -1,49 +1,23 @@
 """An ordered list of routes: the first whose predicate holds decides what happens."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from .actions import Action, generate
 from .predicates import Predicate
 
 NO_ROUTE = "default"  # How data files, reports and metrics name the absence of a route.
 
 
 @dataclass(frozen=True)
-class Action:
-    kind: str
-    text: str = ""
-
-    def __post_init__(self) -> None:
-        if self.kind != "generate" and not (isinstance(self.text, str) and self.text.strip()):
-            raise ValueError(f"{self.kind} needs a non-empty text")
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.text!r}" if self.text else self.kind
-
-
-def respond(text: str) -> Action:
-    """Answer with this text and generate nothing."""
-    return Action("respond", text)
-
-
-def prefix(text: str) -> Action:
-    """Start the answer with this text, then generate."""
-    return Action("prefix", text)
-
-
-def generate() -> Action:
-    return Action("generate")
-
-
-@dataclass(frozen=True)
 class Route:
     name: str
     when: Predicate
-    action: Any = generate()
+    action: Action | Sequence[object] = generate()  # A list of phases is for `RoutedDecoding`.
 
     def __post_init__(self) -> None:
         if not isinstance(self.when, Predicate):
@@ -55,7 +29,7 @@ class Route:
 
 
 class Router:
-    def __init__(self, routes: Iterable[Route], default_action: Any = None) -> None:
+    def __init__(self, routes: Iterable[Route], default_action: Action | Sequence[object] | None = None) -> None:
         self.routes, self.default_action = tuple(routes), default_action
         if not all(isinstance(route, Route) for route in self.routes):
             raise TypeError("a router takes Route objects")
@@ -64,7 +38,7 @@ class Router:
     def first(self, decisions: Mapping[str, bool]) -> Route | None:
         return next((route for route in self.routes if route.when.evaluate(decisions)), None)
 
-    def route(self, decisions: Mapping[str, Any]) -> list[Route | None]:
+    def route(self, decisions: Mapping[str, ArrayLike]) -> list[Route | None]:
         """Each row's route, from `{probe: [rows] of booleans}`, or plain booleans for one row."""
         columns = {
             name: np.atleast_1d(value.tolist() if hasattr(value, "tolist") else value)

@@ -1,32 +1,30 @@
-"""The policy file's schema, and errors that name the place in it."""
+"""The policy file's schema."""
 
+from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cached_property
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
-import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from ..core.provenance import DEFAULT_CANARY_TOLERANCE
+from .actions import Action, Generate, Handoff, Prefix, Respond, Suffix
 from .predicates import Predicate, parse_predicate
-from .router import Action, Route, generate, prefix, require_unique, respond
+from .router import Route, require_unique
 
-MAX_POLICY_BYTES = 4 << 20
-MAX_ENTRIES = 1024
+MAX_ENTRIES, MAX_TENANTS = 1024, 10_000
 Mode = Literal["enforce", "shadow"]
 
 
-def _not_blank(text: str | None) -> str:
-    if text is None or not text.strip():
+def _not_blank(text: str) -> str:
+    if not text.strip():
         raise ValueError("must not be empty")
     text.encode()  # A lone surrogate could reach no client.
     return text
 
 
 Text = Annotated[str, Field(max_length=65536), AfterValidator(_not_blank)]
-# Left out is fine. Present but blank, as in `respond:`, is a mistake that would disable the action.
-OptionalText = Annotated[Annotated[str, Field(max_length=65536)] | None, AfterValidator(_not_blank)]
 
 
 class _Section(BaseModel):
@@ -34,12 +32,14 @@ class _Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _known_keys(cls, data: object) -> object:
         if not isinstance(data, dict):
             raise ValueError(f"expected keys and values, such as `{next(iter(cls.model_fields))}: ...`")
-        for key in data:
+        for key, value in data.items():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'{suggestion(str(key), list(cls.model_fields))}")
+            if value is None:  # As in a file that was cut off. Read as "none", it would switch a guard off.
+                raise ValueError(f"'{key}' must not be empty: give it a value, or leave the key out")
         return data
 
 
@@ -57,21 +57,58 @@ class Entry(_Section):
     def predicate(self) -> Predicate:
         return parse_predicate(self.when)
 
+    @property
+    def acts(self) -> bool:
+        """Whether it changes an answer when it is enforced."""
+        return True
+
+
+class HandoffEntry(_Section):
+    url: Text
+    model: Text | None = None
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    timeout: Annotated[float, Field(gt=0)] = 600.0
+    on_failure: Literal["error", "local"] = "error"
+
+    @field_validator("url")
+    @classmethod
+    def _is_an_address(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("must be an address such as http://host:8000/v1")
+        if parts.username or parts.password or parts.query or parts.fragment:
+            raise ValueError("must hold no credentials or query; name a key with api_key_env")
+        return url.rstrip("/")
+
 
 class RouteEntry(Entry):
-    respond: OptionalText = None
-    prefix: OptionalText = None
+    respond: Text | None = None
+    prefix: Text | None = None
+    suffix: Text | None = None
+    handoff: HandoffEntry | None = None
+    sticky: bool = False
 
     @model_validator(mode="after")
     def _is_one_route(self) -> Self:
-        if self.respond and self.prefix:
-            raise ValueError("give respond or prefix, not both")
+        given = [key for key in ("respond", "handoff", "prefix", "suffix") if getattr(self, key)]
+        if len(given) > 1 and given != ["prefix", "suffix"]:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
         Route(self.name, self.predicate)
         return self
 
-    @property
+    @cached_property
     def action(self) -> Action:
-        return respond(self.respond) if self.respond else prefix(self.prefix) if self.prefix else generate()
+        if to := self.handoff:
+            return Handoff(to.url, to.model, to.api_key_env, to.timeout, falls_back=to.on_failure == "local")
+        if self.respond:
+            return Respond(self.respond)
+        if self.prefix:
+            return Prefix(self.prefix, self.suffix or "")
+        return Suffix(self.suffix) if self.suffix else Generate()
+
+    @property
+    def acts(self) -> bool:
+        return self.action != Generate()
 
 
 class SteerEntry(Entry):
@@ -82,8 +119,17 @@ class SteerEntry(Entry):
 
 
 class MonitorEntry(Entry):
-    stop: OptionalText = None
+    stop: Text | None = None
     holdback: Annotated[int, Field(ge=0, le=4096)] = 0
+
+    @property
+    def acts(self) -> bool:
+        return self.stop is not None
+
+
+class Tenants(_Section):
+    header: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")] | None = None
+    policies: Annotated[dict[Annotated[Text, Field(max_length=200)], Text], Field(max_length=MAX_TENANTS)]
 
 
 class PolicyFile(_Section):
@@ -95,13 +141,10 @@ class PolicyFile(_Section):
     monitors: Annotated[list[MonitorEntry], Field(max_length=MAX_ENTRIES)] = []
     offset: dict[str, float] = {}
     adapters: dict[str, Text] = {}
+    media: Literal["score_text", "refuse"] = "score_text"
+    tenants: Tenants | None = None
     allow_model_mismatch: bool = False
     canary_tolerance: Annotated[float, Field(gt=0)] = DEFAULT_CANARY_TOLERANCE
-
-    @field_validator("routes", "steer", "monitors", mode="before")
-    @classmethod
-    def _blank_is_empty(cls, entries: Any) -> Any:
-        return [] if entries is None else entries
 
     @field_validator("routes", "steer", "monitors")
     @classmethod
@@ -113,52 +156,31 @@ class PolicyFile(_Section):
         """The policy's own `mode: shadow` overrides every entry, so that one edit stops all enforcement."""
         return self.mode == entry.mode == "enforce"
 
+    def acts_on(self, entry: Entry) -> bool:
+        """A route that only reports still hides the routes below it."""
+        return self.enforces(entry) and (entry.acts or isinstance(entry, RouteEntry) and self.changes_answers)
+
+    @cached_property
+    def changes_answers(self) -> bool:
+        """Otherwise nothing is refused or failed on the policy's account."""
+        refuses_media = self.media == "refuse" and self.mode == "enforce"
+        return refuses_media or any(self.enforces(entry) and entry.acts for entry in self.entries)
+
+    def edited(self, **changes: object) -> "PolicyFile":
+        return PolicyFile.model_validate(self.model_dump(exclude_none=True) | changes)
+
+    @property
+    def sections(self) -> dict[str, Sequence[Entry]]:
+        return {"routes": self.routes, "steer": self.steer, "monitors": self.monitors}
+
     @property
     def entries(self) -> list[Entry]:
         return [*self.routes, *self.steer, *self.monitors]
 
     @cached_property
     def is_shadow(self) -> bool:
-        """Whether no answer may change."""
+        """Whether nothing is enforced."""
         return self.mode == "shadow" or bool(self.entries) and not any(map(self.enforces, self.entries))
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        """YAML lets a repeated key win silently, which would drop a whole list of routes."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' is repeated", problem_mark=key.start_mark
-                    )
-                if key.value == "<<":  # Nested merges can expand exponentially.
-                    raise yaml.MarkedYAMLError(problem="merge keys are not supported", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def read_policy_file(path: Path) -> PolicyFile:
-    if path.stat().st_size > MAX_POLICY_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_POLICY_BYTES >> 20} MiB")
-    try:
-        data = yaml.load(path.read_bytes(), _Loader)
-        return PolicyFile.model_validate(data)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not readable YAML: {' '.join(str(error).split())}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
-        if len(first["loc"]) > 1 and isinstance(index := first["loc"][1], int):
-            entry = data[first["loc"][0]]
-            name = entry[index].get("name") if isinstance(entry, list) and isinstance(entry[index], dict) else None
-            place += f" (in '{name}')" if isinstance(name, str) else ""
-        message = first["msg"].removeprefix("Value error, ")
-        raise ValueError(": ".join(filter(None, [str(path), place, message]))) from None
 
 
 def suggestion(word: str, known: list[str]) -> str:

@@ -1,84 +1,151 @@
 """One JSON line a prompt, written by a thread of its own so that no disk can hold up serving."""
 
-import contextlib
 import json
+import logging
 import os
-import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-from ..engine.exchange import Ticket
+import msgspec
 
+from ..core.messages import Message, assistant, text_of, user
+from ..core.renderer import Renderer
+from ..request.request import RoutedRequest
+from ..request.tasks import Route
+
+logger = logging.getLogger("vllm.probes")
 MAX_PENDING_LINES = 10_000
+WRITE_SECONDS, WARN_SECONDS = 0.05, 10
 STDOUT = "-"
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+_UNDECIDED: dict[str, object] = {"route": None, "action": None, "scores": {}, "error": None}
 
 
 class AuditLog:
-    def __init__(self, path: str, on_drop: Callable[[], None], tokenizer: Any = None) -> None:
-        """With a tokenizer, each line holds its prompt's text."""
+    def __init__(self, path: str, on_drop: Callable[[int], None], renderer: Renderer | None = None) -> None:
+        """With a renderer, each line holds its prompt."""
         if path != STDOUT and (
             Path(path).is_dir() or not os.access(path if Path(path).exists() else Path(path).parent, os.W_OK)
         ):
             raise ValueError(f"cannot write the audit log {path}")
-        self.path, self.on_drop, self.tokenizer = path, on_drop, tokenizer
-        self.pending: queue.Queue[dict[str, Any] | None] = queue.Queue(MAX_PENDING_LINES)
-        self.is_torn = False
-        self.writer = threading.Thread(target=self._drain, name="vllm-probes-audit", daemon=True)
+        self.path, self.on_drop, self.renderer = path, on_drop, renderer
+        self.pending: deque[tuple[float, RoutedRequest]] = deque()  # Each stays until it is written.
+        self.is_torn, self.unreported, self.next_warning = False, 0, 0.0
+        self.closing, self.writing = threading.Event(), threading.Lock()
+        self.writer = threading.Thread(target=self._keep_writing, name="vllm-probes-audit", daemon=True)
         self.writer.start()
 
-    def observe(self, ticket: Ticket) -> None:
-        served = ticket.exchange.served
-        assert served is not None
-        record = {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": ticket.request_id,
-            "trace_id": ticket.exchange.trace_id,
-            "adapter": ticket.adapter,
-            "mode": "shadow" if served.policy.file.is_shadow else "enforce",
-            "task": "decide" if ticket.stamp.task == "decide" else "generate",
-            "prompt_tokens": len(ticket.prompt_token_ids),
-            "finish_reasons": ticket.finish_reasons,
-            "aborted": "abort" in ticket.finish_reasons,
-            "policy": served.policy.digest,
-            "route": None,
-            "action": None,
-            "scores": {},
-            "error": None,
-            **(ticket.decision.report() if ticket.decision else {}),
+    def observe(self, request: RoutedRequest) -> None:
+        if len(self.pending) < MAX_PENDING_LINES:
+            self.pending.append((time.time(), request))
+        else:
+            self._lose(1, "the disk is too slow")
+
+    def close(self, timeout: float = 5.0) -> None:
+        """May be called again, for lines that came since."""
+        self.closing.set()
+        last = threading.Thread(target=self.flush, daemon=True)
+        last.start()
+        last.join(timeout)
+        if self.pending or self.unreported:
+            self.next_warning = 0
+            self._lose(len(self.pending), "the server is stopping, and they could not be written")
+
+    def flush(self) -> None:
+        with self.writing:
+            if not (batch := list(self.pending.copy())):
+                return
+            lines = [_line(self._record(*entry)) for entry in batch]
+            failure = self._append(lines)
+            for _ in batch:
+                self.pending.popleft()
+            if failure:
+                self._lose(len(lines) - failure[0], failure[1])
+
+    def _keep_writing(self) -> None:
+        while not self.closing.wait(WRITE_SECONDS):
+            self.flush()
+
+    def _record(self, ended: float, request: RoutedRequest) -> dict[str, object]:
+        call, decision = request.call, request.decision
+        record: dict[str, object] = {
+            "time": datetime.fromtimestamp(ended, UTC).isoformat(timespec="milliseconds"),
+            "request_id": request.id,
+            "trace_id": call.trace_id,
+            "tenant": call.tenant,
+            "user": call.user,
+            "adapter": request.lora,
+            "mode": "shadow" if call.policy.file.is_shadow else "enforce",
+            "task": "decide"
+            if call.only_decides or request.rules and not isinstance(request.task, Route)
+            else "generate",
+            "prompt_tokens": len(request.token_ids),
+            "finish_reasons": request.finish_reasons,
+            "aborted": "abort" in request.finish_reasons,
+            "policy": call.policy.policy.digest,
+            **_UNDECIDED,
+            **(decision.report() if decision else {}),
         }
-        self.write(record | ({"prompt": ticket.prompt_token_ids} if self.tokenizer else {}))
+        if self.renderer:
+            messages = request.origin.messages or _messages_among_tokens(request, self.renderer)
+            prompt = self.renderer.decode(list(request.token_ids)) or "\n".join(map(text_of, messages))
+            record |= {"prompt": prompt, "messages": messages} | (
+                {"tools": request.origin.tools} if request.origin.tools else {}
+            )
+        return record
 
-    def write(self, record: dict[str, Any]) -> None:
+    def _append(self, lines: list[bytes]) -> tuple[int, str] | None:
+        """On a failure, returns how many lines were written, and the cause."""
+        written = 0
         try:
-            self.pending.put_nowait(record)
-        except queue.Full:
-            self.on_drop()
-
-    def close(self, timeout: float = 2.0) -> None:
-        with contextlib.suppress(queue.Full):
-            self.pending.put(None, timeout=timeout)
-        self.writer.join(timeout)
-
-    def _drain(self) -> None:
-        while (record := self.pending.get()) is not None:
-            if "prompt" in record:
-                record["prompt"] = self.tokenizer.decode(record["prompt"].tolist())
+            # Appending whole lines lets several API servers share the file. Reopening follows rotation.
+            descriptor = (
+                os.dup(1) if self.path == STDOUT else os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            )
             try:
-                self._append(b"\n" * self.is_torn + json.dumps(record).encode() + b"\n")
-            except OSError:
-                self.on_drop()
+                if self.is_torn:
+                    self.is_torn = not os.write(descriptor, b"\n")
+                for rest in lines if self.path == STDOUT else [b"".join(lines)]:  # A pipe may split a long write.
+                    while rest:
+                        count = os.write(descriptor, rest)
+                        written, self.is_torn = written + rest.count(b"\n", 0, count), rest[count - 1 : count] != b"\n"
+                        rest = rest[count:]
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            return written, str(error)
+        return None
 
-    def _append(self, line: bytes) -> None:
-        # One appending write a line lets several API servers share the file. Reopening follows rotation.
-        descriptor = (
-            os.dup(1) if self.path == STDOUT else os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        )
-        try:
-            while line:
-                line = line[os.write(descriptor, line) :]
-                self.is_torn = bool(line)
-        finally:
-            os.close(descriptor)
+    def _lose(self, count: int, cause: str) -> None:
+        self.on_drop(count)
+        self.unreported += count
+        if time.monotonic() >= self.next_warning:
+            logger.error("vllm-probes: %d audit lines are lost: %s", self.unreported, cause)
+            self.unreported, self.next_warning = 0, time.monotonic() + WARN_SECONDS
+
+
+def _line(record: dict[str, object]) -> bytes:
+    """In ASCII, so that no reader finds a line break in a user's text."""
+    with suppress(UnicodeEncodeError):  # A lone surrogate.
+        if (line := _encode(record)).isascii():
+            return line + b"\n"
+    return json.dumps(record, default=str).encode() + b"\n"
+
+
+def _messages_among_tokens(request: RoutedRequest, renderer: Renderer) -> list[Message]:
+    """For a prompt that arrived rendered: what was scored, without what the assistant said in between."""
+    if not request.spans or not request.spans.contents:
+        return [user(renderer.decode(list(request.token_ids)))]
+    messages, turn = [], request.spans.contents[0].turn
+    for content in request.spans.contents:
+        text = renderer.decode(list(request.token_ids[content.start : content.end]))
+        messages += [assistant("")] * (content.turn != turn) + [
+            {"role": "tool" if content.is_tool else "user", "content": text}
+        ]
+        turn = content.turn
+    return messages

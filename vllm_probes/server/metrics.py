@@ -1,32 +1,49 @@
 """Prometheus metrics, served on vLLM's /metrics. Every label value comes from the policy, never from a client."""
 
+import asyncio
+import collections
 import os
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
 
-from ..engine.exchange import Ticket
-from ..routing.policy import Policy
+from ..request.request import RoutedRequest
+from ..request.served import ServedDeployment
+from ..routing.decision import Decision
 from ..routing.router import NO_ROUTE
+from .mixing import Mix
 
 # Scores of the default recipe are log-odds, and the threshold is at zero.
 SCORE_BUCKETS = (-16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16)
+# What a score adds to the histogram's sum. An exact sum would give away a score that a client repeats.
+_MIDDLES = np.convolve([-32, *SCORE_BUCKETS, 32], [0.5, 0.5], "valid")
+PUBLISH_SECONDS = 0.25
+Series = tuple[Counter, tuple[str, ...]]
 
 
 class Metrics:
-    def __init__(self, policy: Policy) -> None:
+    """A request only joins a list. The counting is done for many at once."""
+
+    def __init__(self, served: ServedDeployment) -> None:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"vllm_probes_{name}", meaning, labels)
 
         self.requests = counter("requests", "Prompts that ended, however they did.")
         self.decisions = counter(
-            "decisions", "Prompts by the route that won, or would have.", "route", "action", "mode"
+            "decisions", "Prompts by the route that won, or would have.", "route", "action", "mode", "tenant"
         )
-        self.steered = counter("steered", "Prompts that a steer entry applied to, or would have.", "name", "mode")
-        self.monitors = counter("monitors_fired", "Prompts whose answer fired a monitor.", "name", "mode")
+        self.sticky = counter("sticky", "Prompts that kept the route of an earlier turn.", "route", "tenant")
+        self.handoffs = counter("handoffs", "Hand-offs, by how they ended.", "route", "outcome", "tenant")
+        self.steered = counter(
+            "steered", "Prompts that a steer entry applied to, or would have.", "name", "mode", "tenant"
+        )
+        self.monitors = counter("monitors_fired", "Prompts whose answer fired a monitor.", "name", "mode", "tenant")
         self.errors = counter("errors", "Prompts that could not be routed or scored.", "kind")
         self.long_prompts = counter("long_prompts", "Prompts longer than any that a probe was calibrated on.")
+        self.media_prompts = counter("media_prompts", "Prompts whose images or audio went unscored.")
         self.dropped = counter("audit_dropped", "Audit lines lost to a slow or full disk.")
-        self.reload_failures = counter("policy_reload_failures", "Policy edits that were not applied.", "reason")
+        self.reload_failures = counter("policy_reload_failures", "Policy edits that were not applied whole.", "reason")
         self.scores = Histogram(
             "vllm_probes_score", "Probe scores; a probe fires from zero up.", ["probe"], buckets=SCORE_BUCKETS
         )
@@ -34,59 +51,95 @@ class Metrics:
             "vllm_probes_policy_info", "1 for the policy in use.", ["digest"], multiprocess_mode="livemax"
         )
         self.stale = Gauge(
-            "vllm_probes_policy_stale", "1 while the policy on disk is not in use.", multiprocess_mode="livemax"
+            "vllm_probes_policy_stale", "1 while a policy on disk is not in use.", multiprocess_mode="livemax"
         )
         # Series that start at zero let `increase` see their first event.
         for kind in ("score", "unroutable"):
             self.errors.labels(kind)
         for reason in ("invalid", "needs_restart"):
             self.reload_failures.labels(reason)
-        self.histograms = {name: self.scores.labels(name) for probes in policy.probe_sets.values() for name in probes}
-        self.digest = policy.digest
-        self.loaded(policy)
+        for name in served.root.policy.probes:
+            self.scores.labels(name)
+        self.ended: list[RoutedRequest] = []
+        self.observe = self.ended.append
+        self.hidden: Mix[tuple[Decision, list[Series]]] = Mix()
+        self.digest = served.deployment.digest
+        self.serving(self.digest, is_stale=False)
 
-    def loaded(self, policy: Policy) -> None:
-        if policy.digest != self.digest:
+    def serving(self, digest: str, is_stale: bool) -> None:
+        if digest != self.digest:
             self.version.labels(self.digest).set(0)
             if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # Series shared between processes cannot be removed.
                 self.version.remove(self.digest)
-        self.digest = policy.digest
-        self.version.labels(self.digest).set(1)
-        self.stale.set(0)
+        self.digest = digest
+        self.version.labels(digest).set(1)
+        self.stale.set(is_stale)
 
-    def reload_failed(self, reason: str) -> None:
-        self.reload_failures.labels(reason).inc()
-        self.stale.set(1)
+    async def keep_publishing(self) -> None:
+        while True:
+            await asyncio.sleep(PUBLISH_SECONDS)
+            self.publish()
+            released = self.hidden.release()
+            self._count([each for _, series in released for each in series], [decision for decision, _ in released])
 
-    def count_dropped_line(self) -> None:
-        self.dropped.inc()
+    def publish(self) -> None:
+        """Counts at once what each request's client may see, and leaves the rest to the mix."""
+        series: list[Series] = []
+        decisions = []
+        self.requests.inc(len(self.ended))
+        for request in self.ended:
+            if (decision := request.decision) is None:  # Aborted before it was scored.
+                continue
+            if decision.error and not request.awaits_handoff:
+                series.append((self.errors, ("score" if request.rules else "unroutable",)))
+            if request.is_uncalibrated_length:
+                series.append((self.long_prompts, ()))
+            if request.has_media:
+                series.append((self.media_prompts, ()))
+            expose, own = request.call.policy.file.expose, list(self._outcomes(request, decision))
+            series += own if expose != "none" else ()
+            if expose == "scores":
+                decisions.append(decision)
+            else:
+                self.hidden.items.append((decision, own if expose == "none" else []))
+        self.ended.clear()
+        self._count(series, decisions)
 
-    def observe(self, ticket: Ticket) -> None:
-        decision, served = ticket.decision, ticket.exchange.served
-        self.requests.inc()
-        if decision is None or served is None:  # Aborted before it was scored.
-            return
-        if decision.error:
-            self.errors.labels("score" if ticket.stamp.plan else "unroutable").inc()
-        if ticket.is_uncalibrated_length:
-            self.long_prompts.inc()
-        for name, score in decision.scores.items():
-            self.histograms[name].observe(score)
+    def _outcomes(self, request: RoutedRequest, decision: Decision) -> Iterator[Series]:
+        policy, tenant, route = request.call.policy, request.call.tenant or "", decision.route or NO_ROUTE
         # A shadow policy counts each prompt once. An enforcing one adds what its shadow routes would have done.
         if decision.shadow_route:
-            self.decisions.labels(
-                decision.shadow_route, served.route_actions[decision.shadow_route].kind, "shadow"
-            ).inc()
-        is_shadow = served.policy.file.is_shadow
+            yield self.decisions, (decision.shadow_route, policy.kinds[decision.shadow_route], "shadow", tenant)
+        is_shadow = policy.file.is_shadow
         if decision.action != "error" and not (is_shadow and decision.shadow_route):
-            self.decisions.labels(
-                decision.route or NO_ROUTE, decision.action, "shadow" if is_shadow else "enforce"
-            ).inc()
-        for counter, mode, names in (
-            (self.steered, "enforce", decision.steered),
-            (self.steered, "shadow", decision.shadow_steered),
-            (self.monitors, "enforce", decision.monitors),
-            (self.monitors, "shadow", decision.shadow_monitors),
-        ):
-            for name in names:
-                counter.labels(name, mode).inc()
+            yield self.decisions, (route, decision.action, "shadow" if is_shadow else "enforce", tenant)
+        if decision.sticky:
+            yield self.sticky, (decision.route or decision.shadow_route or NO_ROUTE, tenant)
+        if request.awaits_handoff or decision.fallback:
+            outcome = "local" if decision.fallback else request.finish_reasons[0].replace("handoff", "answered")
+            yield self.handoffs, (route, outcome, tenant)
+        if policy.file.steer or policy.file.monitors:
+            for counter, mode, names in (
+                (self.steered, "enforce", decision.steered),
+                (self.steered, "shadow", decision.shadow_steered),
+                (self.monitors, "enforce", decision.monitors),
+                (self.monitors, "shadow", decision.shadow_monitors),
+            ):
+                yield from ((counter, (name, mode, tenant)) for name in names)
+
+    def _count(self, series: Sequence[Series], decisions: Sequence[Decision]) -> None:
+        for (counter, labels), count in collections.Counter(series).items():
+            (counter.labels(*labels) if labels else counter).inc(count)
+        by_probes: dict[int, list[Decision]] = collections.defaultdict(list)
+        for decision in decisions:
+            by_probes[id(decision.names)].append(decision)
+        for own in by_probes.values():
+            scores, width = np.array([decision.values for decision in own]), len(_MIDDLES)  # [prompts, probes]
+            cells = np.searchsorted(SCORE_BUCKETS, scores) + width * np.arange(scores.shape[1])
+            counts = np.bincount(cells[np.isfinite(scores)], minlength=width * scores.shape[1]).reshape(-1, width)
+            for name, buckets, total in zip(own[0].names, counts.tolist(), (counts @ _MIDDLES).tolist(), strict=True):
+                histogram = self.scores.labels(name)  # It has no public way to take many values at once.
+                histogram._sum.inc(total)
+                for bucket, count in zip(histogram._buckets, buckets, strict=True):
+                    if count:
+                        bucket.inc(count)

@@ -1,110 +1,101 @@
 """Keeps the operator's texts away from vLLM's reasoning and tool parsers, which would move or drop them."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
-from vllm.entrypoints.generate.base.protocol import DeltaMessage
+from starlette.datastructures import State
+from typing_extensions import override
+from vllm.entrypoints.generate.base.protocol import DeltaMessage, DeltaToolCall, FunctionCall
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.parser.abstract_parser import Parser
 
-from ..engine.exchange import EXCHANGE, Ticket
+from ..core.renderer import Renderer
+from ..request.call import CALL
+from ..request.text import FramedText, framed
 
-if TYPE_CHECKING:
-    from vllm.parser.abstract_parser import Parser as ParserBase
-else:
-    ParserBase = object
+Request = ChatCompletionRequest | ResponsesRequest
+_HANDLERS = {
+    "openai_serving_chat": "parser_cls",
+    "openai_serving_chat_batch": "parser_cls",
+    "anthropic_serving_messages": "parser_cls",
+    "openai_serving_responses": "parser",
+}
 
 
-class ShieldedParser(ParserBase):
+class ShieldedParser(Parser):
     """vLLM makes one parser a choice, so an instance may keep the state of its stream."""
 
-    probes_tokenizer: Any
-    is_started = False
+    probes_renderer: Renderer
     follows_lead = False  # Only whitespace has come since the prefix. Parsers strip that.
-    held_calls: tuple[Any, ...] = ()
+    held_calls: tuple[DeltaToolCall, ...] = ()
 
+    @override
     def parse(
-        self, model_output: str, request: Any, enable_auto_tools: bool = False, model_output_token_ids: Any = ()
-    ) -> Any:
-        lead, text, token_ids, ticket = self._split_lead(model_output, list(model_output_token_ids))
-        if ticket and ticket.decision and ticket.decision.action == "respond":
-            return None, lead, []
-        if tail := _tail(text):
+        self,
+        model_output: str,
+        request: Request,
+        enable_auto_tools: bool = False,
+        model_output_token_ids: Sequence[int] = (),
+    ) -> tuple[str | None, str | None, list[FunctionCall] | None]:
+        text, call = framed(model_output), CALL.get()
+        if text.lead.ends_answer:
+            return None, text.lead.text, []
+        lead, own, token_ids = self._split(text, model_output_token_ids)
+        if text.trail.ends_answer and call:
             # The streaming parser knows a tool call that is cut short. The other would return it as text.
-            prompt = _tickets()[0].prompt_token_ids.tolist()
-            delta = (
-                super().parse_delta(text.removesuffix(tail), token_ids, request, prompt, finished=False)
-                or DeltaMessage()
-            )
-            return delta.reasoning, lead + (delta.content or "") + tail, []
-        reasoning, content, calls = super().parse(
-            text, request, enable_auto_tools=enable_auto_tools, model_output_token_ids=token_ids
-        )
-        return (reasoning or None, lead + (content or "").lstrip(), calls) if lead else (reasoning, content, calls)
+            prompt = list(call.requests[0].token_ids)
+            delta = super().parse_delta(own, token_ids, request, prompt, finished=False) or DeltaMessage()  # type: ignore[safe-super]
+            return delta.reasoning, lead + (delta.content or "") + text.trail.text, []
+        reasoning, content, calls = super().parse(own, request, enable_auto_tools, token_ids)  # type: ignore[safe-super]
+        if not (lead or text.trail.text):
+            return reasoning, content, calls
+        return reasoning or None, _joined(lead, content, text.trail.text), calls
 
+    @override
     def parse_delta(
-        self, delta_text: str, delta_token_ids: list[int], request: Any, prompt_token_ids: Any = None, *, finished: bool
-    ) -> Any:
-        lead, tail = "", _tail(delta_text) if finished else ""
-        if not self.is_started:
-            self.is_started = True
-            lead, delta_text, delta_token_ids, ticket = self._split_lead(delta_text, delta_token_ids)
-            if ticket and ticket.decision and ticket.decision.action == "respond":
-                return DeltaMessage(content=lead)
-        elif self.follows_lead:
-            lead, delta_text = self._split_space(delta_text)
-        delta = super().parse_delta(
-            delta_text.removesuffix(tail), delta_token_ids, request, prompt_token_ids, finished=finished and not tail
-        )
-        exchange = EXCHANGE.get()
-        if exchange and exchange.served and exchange.served.can_stop:
+        self,
+        delta_text: str,
+        delta_token_ids: list[int],
+        request: Request,
+        prompt_token_ids: list[int] | None = None,
+        *,
+        finished: bool,
+    ) -> DeltaMessage | None:
+        lead = trail = ""
+        if isinstance(delta_text, FramedText) or self.follows_lead:
+            text = framed(delta_text)
+            if text.lead.ends_answer:
+                return DeltaMessage(content=text.lead.text)
+            lead, delta_text, delta_token_ids = self._split(text, delta_token_ids)
+            trail, finished = text.trail.text, finished and not text.trail.ends_answer
+        delta = super().parse_delta(delta_text, delta_token_ids, request, prompt_token_ids, finished=finished)  # type: ignore[safe-super]
+        if (call := CALL.get()) and call.policy.can_stop:
             # A tool call goes out whole at the end, or not at all.
             self.held_calls += tuple(delta.tool_calls) if delta else ()
             if self.held_calls:
                 delta = delta or DeltaMessage()
-                delta.tool_calls = list(self.held_calls) if finished and not tail else []
-        if lead or tail:
+                delta.tool_calls = list(self.held_calls) if finished else []
+        if lead or trail:
             delta = delta or DeltaMessage()
-            content = delta.content or ""
-            delta.content = lead + (content.lstrip() if lead else content) + tail
+            delta.content = _joined(lead, delta.content, trail)
         return delta
 
-    def _split_lead(self, text: str, token_ids: list[int]) -> tuple[str, str, list[int], Ticket | None]:
-        """The operator's text, then the text and tokens that the parser should see."""
-        tickets = [ticket for ticket in _tickets() if ticket.lead and text.startswith(ticket.lead)]
-        if not tickets:
-            return "", text, token_ids, None
-        ticket = max(tickets, key=lambda each: len(each.lead))
-        space, rest = self._split_space(text.removeprefix(ticket.lead))
-        opening = ticket.stamp.opening
-        return (
-            ticket.lead + space,
-            self.probes_tokenizer.decode(opening).rstrip() + rest,
-            opening + token_ids[ticket.lead_tokens :],
-            ticket,
-        )
-
-    def _split_space(self, text: str) -> tuple[str, str]:
-        rest = text.lstrip()
-        self.follows_lead = not rest
-        return text[: len(text) - len(rest)], rest
+    def _split(self, text: FramedText, token_ids: Sequence[int]) -> tuple[str, str, list[int]]:
+        """The prefix with the whitespace after it, then the text and tokens that the parser should see."""
+        lead, own = text.lead, text.own
+        if lead.text or self.follows_lead:
+            own = own.lstrip()
+            self.follows_lead = not own
+        opening = self.probes_renderer.decode(lead.opening).rstrip() if lead.opening else ""
+        own_ids = token_ids[lead.tokens : len(token_ids) - text.trail.tokens]
+        return lead.text + text.own[: len(text.own) - len(own)], opening + own, [*lead.opening, *own_ids]
 
 
-def _tickets() -> list[Ticket]:
-    exchange = EXCHANGE.get()
-    return exchange.tickets if exchange else []
+def _joined(lead: str, content: str | None, trail: str) -> str:
+    return lead + ((content or "").lstrip() if lead else content or "") + trail
 
 
-def _tail(text: str) -> str:
-    return max((tail for ticket in _tickets() for tail in ticket.tails if text.endswith(tail)), key=len, default="")
-
-
-def shield_operator_text(state: Any, tokenizer: Any) -> None:
-    handlers = {
-        "openai_serving_chat": "parser_cls",
-        "openai_serving_chat_batch": "parser_cls",
-        "anthropic_serving_messages": "parser_cls",
-        "openai_serving_responses": "parser",
-    }
-    for name, attribute in handlers.items():
+def shield_operator_text(state: State, renderer: Renderer) -> None:
+    for name, attribute in _HANDLERS.items():
         if parser := getattr(handler := getattr(state, name), attribute):
-            setattr(
-                handler, attribute, type(parser.__name__, (ShieldedParser, parser), {"probes_tokenizer": tokenizer})
-            )
+            setattr(handler, attribute, type(parser.__name__, (ShieldedParser, parser), {"probes_renderer": renderer}))

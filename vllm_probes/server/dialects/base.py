@@ -1,0 +1,80 @@
+"""What routing needs to know of an API: how to read its requests, and how to write its answers."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from ...core.messages import Message, user
+from ...routing.decision import Decision
+
+Payload = dict[str, object]
+
+
+def field(value: object, *path: str) -> object:
+    """A request is read before vLLM has validated it, so any part may have any type."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def children(value: object) -> list[Payload]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
+
+
+class Dialect:
+    path: ClassVar[str]  # Below /v1.
+    format_field: ClassVar[tuple[str, ...]] = ("response_format",)
+    prompt_field: ClassVar[str] = "messages"
+    repeats_answer: ClassVar[bool] = False  # In a stream's last event.
+
+    def __init__(self, body: Payload) -> None:
+        self.body = body
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why this request cannot be scored honestly."""
+        for name in ("use_beam_search", "chat_template", "prompt_embeds", "background"):
+            if self.body.get(name):
+                return f"{name} is not supported"
+        return "chat_template is not supported" if "chat_template" in self.template_options else None
+
+    @property
+    def template_options(self) -> Payload:
+        options = self.body.get("chat_template_kwargs")
+        return options if isinstance(options, dict) else {}
+
+    @property
+    def demands_format(self) -> bool:
+        """Whether the client will parse the answer as a schema or a tool call."""
+        if choice := self.body.get("tool_choice"):
+            choice = field(choice, "mode") or field(choice, "type") or choice
+        is_formatted = field(self.body, *self.format_field, "type") not in (None, "text")
+        return is_formatted or bool(self.body.get("structured_outputs")) or choice not in (None, "auto", "none")
+
+    @property
+    def user(self) -> object:
+        return self.body.get("user")
+
+    @property
+    def messages(self) -> Sequence[Message] | None:
+        """For the audit log, when vLLM's renderer never saw them."""
+        prompt = self.body.get(self.prompt_field)
+        return (
+            [user(prompt)] if isinstance(prompt, str) else [each for each in children(prompt) if "role" in each] or None
+        )
+
+    def single(self, index: int) -> "Dialect":
+        """The request for one of its prompts."""
+        return self
+
+    def is_final(self, event: Payload) -> bool:
+        raise NotImplementedError
+
+    def carries_text(self, event: Payload) -> bool:
+        raise NotImplementedError
+
+    def reshape(self, payload: Payload, decision: Decision) -> None:
+        """Gives a refusal or a monitor's stop this API's own form, in a whole answer, a choice or an event."""
+
+    def error_event(self, error: Payload) -> tuple[bytes, Payload]:
+        """Its name, if this API's events have names, and its data."""
+        return b"", {"error": error}

@@ -1,0 +1,23 @@
+"""OpenAI's completions. They have no form for a refusal, and vLLM already says `content_filter` for a stop."""
+
+from typing_extensions import override
+
+from .base import Dialect, Payload, children
+
+
+class Completions(Dialect):
+    path, prompt_field = "/completions", "prompt"
+
+    @override
+    def single(self, index: int) -> Dialect:
+        prompts = self.body["prompt"]
+        is_several = isinstance(prompts, list) and not isinstance(prompts[0], int)
+        return Completions(self.body | {"prompt": prompts[index]}) if is_several and isinstance(prompts, list) else self
+
+    @override
+    def is_final(self, event: Payload) -> bool:
+        return any(choice.get("finish_reason") for choice in children(event.get("choices")))
+
+    @override
+    def carries_text(self, event: Payload) -> bool:
+        return any(choice.get("text") for choice in children(event.get("choices")))
