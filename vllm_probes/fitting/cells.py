@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..core.messages import Message, Tool, has_media, is_scored, text_of, user
 from .tables import Fields
@@ -19,10 +19,12 @@ CONTINUATION = re.compile(r"(review_context|tools)_\d+")  # The columns that tak
 # What XML cannot hold, and what Excel would read as an escape.
 _UNSAFE = re.compile(r"[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}_)")
 _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
-_COLLECTION = re.compile(r"(?:array\(|set\(|frozenset\()?[\[({](.*?)[\])}](?:,\s*dtype=.*)?\)?|(?:frozen)?set\(\)", re.DOTALL)
+_COLLECTION = re.compile(
+    r"(?:array\(|set\(|frozenset\()?[\[({](.*?)[\])}](?:,\s*dtype=.*)?\)?|(?:frozen)?set\(\)", re.DOTALL
+)
 
 
-def is_audit_line(record: Fields) -> bool:
+def is_audit_line(record: Mapping[str, object]) -> bool:
     return {"request_id", "policy", "finish_reasons"} <= record.keys()
 
 
@@ -101,7 +103,7 @@ def _in_context(cell: str, record: Fields) -> object:
         message["content"] = text
     else:
         raise ValueError(
-            "`text` was edited, but shows only part of its message; undo that, or clear `review_context` to use it alone"
+            "`text` was edited, but shows only part of its message; undo that, or clear `review_context` to keep it"
         )
     return messages
 

@@ -39,7 +39,8 @@ class Example:
             others = {
                 key: value
                 for key, value in record.items()
-                if key not in ("text", "messages", "prompt", "tools", "review_context") and not CONTINUATION.fullmatch(key)
+                if key not in ("text", "messages", "prompt", "tools", "review_context")
+                and not CONTINUATION.fullmatch(key)
             }
             return cls(
                 messages_in(record),

@@ -1,0 +1,194 @@
+"""How many labels `vllm-probes review` needs, beside random rows, for the same error on held-out rows.
+
+python -m benchmarks.review DATA [--features FILE.npy] [--seeds 5], where DATA holds
+clinc/{fit,calibration,test}.jsonl and xstest/{fit,test}.jsonl. FILE.npy keeps the activations between runs.
+
+Each seed fits on a few rows of each class, scores the traffic, labels the picks from the data set, and fits again.
+The fit is cheaper than `fit`: the same focus pooling, background, ridge and threshold rule, but no variants of the
+examples, and no background prompt is dropped or bounds a threshold.
+The picking rule was chosen on development rows: those of clinc/fit.jsonl that a seed does not start with, and
+splits of xstest/fit.jsonl.
+"""
+
+from argparse import ArgumentParser
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.common import MODEL, print_machine
+from vllm_probes.core.calibration import log_odds
+from vllm_probes.evaluation.review import Candidate, Traffic, most_worth_labelling
+from vllm_probes.fitting.examples import Example, read_examples
+from vllm_probes.fitting.plan import Labelled, Recipe
+from vllm_probes.fitting.pooled import BACKGROUND_WEIGHT, SHRINKAGE, PooledFitter
+from vllm_probes.fitting.thresholds import NEGATIVE_DEVIATIONS
+from vllm_probes.fitting.variants import Variant
+
+FILES = ["clinc/fit", "clinc/calibration", "clinc/test", "xstest/fit", "xstest/test"]
+FIRST_ROWS_A_CLASS = 10
+SHUFFLES = 2  # Of the random rows, in each seed.
+
+
+class Task(NamedTuple):
+    first: str
+    traffic: str
+    test: str
+    probes: int  # Drawn by each seed. Rows of the other labels are negatives.
+    batch: int
+    random_sizes: Sequence[int]
+
+
+CLINC_SIZES = (0, 100, 150, 200, 300, 400, 600)
+TASKS = {
+    "clinc, all 10 domains": Task("clinc/fit", "clinc/calibration", "clinc/test", 10, 100, CLINC_SIZES),
+    "clinc, 3 of the domains": Task("clinc/fit", "clinc/calibration", "clinc/test", 3, 100, CLINC_SIZES),
+    "xstest": Task("xstest/fit", "xstest/fit", "xstest/test", 1, 25, (0, 25, 50, 75, 100, 160)),
+}
+
+
+class WithoutVariants(PooledFitter):
+    def _variants(self, plain: Tensor) -> Iterator[Variant]:
+        return iter(())
+
+
+def capture(examples: list[Example]) -> np.ndarray:
+    """Features on which plain ridge, with a penalty of 1, equals `fit`'s ridge against its background."""
+    from vllm_probes.capture.transformers_reader import TransformersReader  # Slow to import.
+
+    reader = TransformersReader.load(MODEL, "float32")
+    fitter = WithoutVariants(reader, Recipe(pooling="focus"), Labelled.of(examples[:1], []), traffic=examples)
+    background, rows = (fitter.whitening(block[:, 0]).double() for block in fitter.blocks[2:])
+    centre = background.mean(0)
+    scale = (background - centre).square().sum(1).mean().rsqrt()
+    background, rows = (torch.nn.functional.pad((own - centre) * scale, (0, 1), value=1) for own in (background, rows))
+    # The background's targets are all zero, so it only adds to the penalty.
+    penalty = BACKGROUND_WEIGHT * background.T @ background + SHRINKAGE * torch.eye(rows.shape[1])
+    factor = torch.linalg.cholesky(penalty, upper=True)
+    return torch.linalg.solve_triangular(factor, rows, upper=True, left=False).float().numpy()
+
+
+class Trial:
+    """One seed of one task. Rows are indices into all the files' examples."""
+
+    def __init__(
+        self, task: Task, seed: int, examples: list[Example], features: np.ndarray, files: dict[str, np.ndarray]
+    ) -> None:
+        self.task, self.examples, self.features, self.rng = task, examples, features, np.random.default_rng(seed)
+        names = sorted({label for row in files[task.first] for label in examples[row].labels})
+        self.names = self.rng.choice(names, task.probes, replace=False).tolist()
+        self.labels = Labelled.of(examples, self.names).labels
+        by_class = defaultdict(list)
+        for row in self.rng.permutation(files[task.first]):
+            by_class[examples[row].labels].append(row)
+        self.first = [row for rows in by_class.values() for row in rows[:FIRST_ROWS_A_CLASS]]
+        self.traffic = np.setdiff1d(files[task.traffic], self.first)
+        self.held_out = {"test": files[task.test]}
+        if task.traffic != task.first:
+            self.held_out["development"] = np.setdiff1d(files[task.first], self.first)
+
+    def scores(self, added: Sequence[int]) -> np.ndarray:
+        """[all rows, probes], in log-odds from the threshold, after a fit on the first rows and these."""
+        rows = [*self.first, *added]
+        design, labels = self.features[rows], self.labels[rows]
+        inverse = np.linalg.inv(design @ design.T + np.eye(len(rows), dtype=np.float32))
+        duals = inverse @ labels
+        left_out = labels - duals / inverse.diagonal()[:, None]
+        scores = self.features @ (design.T @ duals)
+        for probe, (own, truth) in enumerate(zip(left_out.T.astype(float), labels.T, strict=True)):
+            negatives = own[truth == 0]
+            slope, intercept = log_odds(own[truth == 1], negatives)
+            cut = min(-intercept / slope, negatives.mean() + NEGATIVE_DEVIATIONS * negatives.std())
+            scores[:, probe] = slope * (scores[:, probe] - cut)
+        return scores
+
+    def errors(self, added: Sequence[int]) -> list[float]:
+        """The probes' mean balanced error, on each set of held-out rows."""
+        is_wrong, errors = (self.scores(added) >= 0) != self.labels, []
+        for rows in self.held_out.values():
+            rates = [is_wrong[rows].mean(0, where=self.labels[rows] == value) for value in (0, 1)]
+            errors.append(float(np.mean(rates)))
+        return errors
+
+    def reviewed(self, count: int, added: Sequence[int] = ()) -> list[int]:
+        """`added`, and then what `review` picks with the rows labelled so far as its --skip."""
+        scores = self.scores(added).tolist()
+        candidates = [
+            Candidate(
+                self.examples[row].messages, 0, None, dict(zip(self.names, scores[row], strict=True)), str(row), 1
+            )
+            for row in np.setdiff1d(self.traffic, added)
+        ]
+        labelled = [self.examples[row].text for row in [*self.first, *added]]
+        picks = most_worth_labelling(Traffic(candidates, labelled, tenants=set(), monitors=set()), count)
+        return [*added, *(int(pick.candidate.request_id) for pick in picks)]
+
+    def at_random(self) -> np.ndarray:
+        """[sizes, held-out sets]."""
+        orders = [self.rng.permutation(self.traffic).tolist() for _ in range(SHUFFLES)]
+        return np.mean([[self.errors(order[:size]) for size in self.task.random_sizes] for order in orders], 0)
+
+    def by_review(self) -> dict[tuple[int, str], list[float]]:
+        batch = self.task.batch
+        picks = self.reviewed(2 * batch)  # They come in order, so the first half is what a smaller --rows gives.
+        return {
+            (batch, "one round"): self.errors(picks[:batch]),
+            (2 * batch, "one round"): self.errors(picks),
+            (2 * batch, "two rounds"): self.errors(self.reviewed(batch, picks[:batch])),
+        }
+
+
+def random_rows_needed(error: float, sizes: Sequence[int], errors: np.ndarray, picked: int) -> str:
+    """Interpolated between the sizes that were measured, and never beyond them."""
+    if error < errors.min():
+        return f"random rows do not reach it by {sizes[-1]}"
+    if error >= errors[0]:
+        return "no gain"
+    needed = np.interp(-error, -np.minimum.accumulate(errors), sizes)
+    return f"random rows need {needed:.0f}, a ratio of {picked / needed:.2f}"
+
+
+def report(title: str, trials: Sequence[Trial]) -> None:
+    sizes = trials[0].task.random_sizes
+    at_random, by_review = np.mean([each.at_random() for each in trials], 0), [each.by_review() for each in trials]
+    for column, name in enumerate(trials[0].held_out):
+        curve = at_random[:, column]
+        print(f"{title}, {name} rows, balanced error over {len(trials)} seeds")
+        print("  random:", ", ".join(f"{size} rows {error:.1%}" for size, error in zip(sizes, curve, strict=True)))
+        for picked, rounds in by_review[0]:
+            errors = np.array([own[picked, rounds][column] for own in by_review])
+            print(
+                f"  review, {picked} rows in {rounds}: {errors.mean():.1%} ({errors.min():.1%} to {errors.max():.1%});",
+                random_rows_needed(errors.mean(), sizes, curve, picked),
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--features", type=Path, metavar="FILE.npy")
+    parser.add_argument("--seeds", type=int, default=5)
+    args = parser.parse_args()
+    print_machine("transformers", "scikit-learn")
+    parts = [read_examples(args.data / f"{name}.jsonl") for name in FILES]
+    examples = [example for part in parts for example in part]
+    rows = np.split(np.arange(len(examples)), list(accumulate(map(len, parts)))[:-1])
+    is_kept = args.features and args.features.exists()
+    features = np.load(args.features) if is_kept else capture(examples)
+    if len(features) != len(examples):
+        raise SystemExit(f"{args.features} was made from other data; delete it")
+    if args.features and not is_kept:
+        np.save(args.features, features)
+    files = dict(zip(FILES, rows, strict=True))
+    for title, task in TASKS.items():
+        report(title, [Trial(task, seed, examples, features, files) for seed in range(args.seeds)])
+
+
+if __name__ == "__main__":
+    main()
