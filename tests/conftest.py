@@ -1,6 +1,7 @@
 """Fixtures import lazily, so that tests/kernels runs where only torch and triton are installed."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 
@@ -17,15 +18,15 @@ def pytest_configure(config):
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
-    try:
+    if find_spec("hypothesis"):
         from hypothesis import settings
 
+        settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+        settings.load_profile("seeded")
+    if find_spec("vllm"):
         from vllm_probes import portable
-    except ModuleNotFoundError:
-        return
-    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-    settings.load_profile("seeded")
-    portable.select_if_needed()
+
+        portable.select_if_needed()
 
 
 @pytest.fixture(scope="session")

@@ -7,25 +7,30 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from .pool import pool_constants, pool_kernel
-from .project import PackedWeights, project_kernel
+from .launch import Launcher
+from .pool import pool_launcher
+from .project import PackedWeights
+from .tiles import Hardware
 
 _POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
+_GPUS = {80: Hardware(108, 163 * 1024), 90: Hardware(132, 227 * 1024)}  # A100 and H100, by architecture.
+
+Report = dict[str, str | int | None]
 
 
-def _inspect(kernel: Any, types: list[Any], constants: dict[str, Any], arch: int) -> dict[str, Any]:
+def _inspect(launcher: Launcher, types: Sequence[str | tuple[str, ...]], arch: int) -> Report:
+    kernel, constants = launcher.kernel, launcher.constants
     options = {name: value for name, value in constants.items() if name.startswith("num_")}
     constexprs = {name: value for name, value in constants.items() if name not in options}
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constexprs), strict=True))
+    signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constexprs)], strict=True))
     # What a launch would find: aligned tensors, and row strides that are multiples of 16.
     aligned: list[tuple[int, ...]] = []
     for index, kind in enumerate(types):
@@ -51,18 +56,19 @@ def _inspect(kernel: Any, types: list[Any], constants: dict[str, Any], arch: int
     }
 
 
-def variants() -> Iterator[dict[str, Any]]:
+def variants() -> Iterator[Report]:
     """Every tile shape that the launchers can choose, for sm_80 and sm_90."""
     shapes = [(1, 4096, 1), (4, 4096, 16), (2, 2880, 32), (4, 8192, 1024)]  # taps, hidden, probes
-    for arch, (taps, hidden, probes), dtype in product((80, 90), shapes, _POINTERS):
-        constants = PackedWeights(torch.ones(taps, hidden, probes), dtype).constants | {"UPCAST": False}
+    for arch, (taps, hidden, probes), dtype in product(_GPUS, shapes, _POINTERS):
         values = _POINTERS[dtype]
-        types = [(values,) * taps, ("i32",) * taps, values, "*fp32", "*i64", "*fp32", "*fp32", "*i32", "i32", "i32"]
-        label = {"kernel": "project", "dtype": str(dtype), "taps": taps, "hidden": hidden, "probes": probes}
-        yield label | _inspect(project_kernel, types, constants, arch)
-    for arch, probes in product((80, 90), (1, 2, 3, 1024)):
-        types = ["*fp32", "*i32", "*i32", "*fp32", "i32"]
-        yield {"kernel": "pool", "probes": probes} | _inspect(pool_kernel, types, pool_constants(probes, 16), arch)
+        types = ((values,) * taps, ("i32",) * taps, values, "*fp32", "*i64", "*fp32", "*fp32", "*i32", "i32", "i32")
+        label: Report = {"kernel": "project", "dtype": str(dtype), "taps": taps, "hidden": hidden, "probes": probes}
+        tilings = PackedWeights(torch.ones(taps, hidden, probes), dtype, _GPUS[arch]).tilings
+        for name, tiling in zip(("narrow", "wide"), tilings, strict=False):
+            yield label | {"tile": name} | _inspect(tiling.launcher, types, arch)
+    for arch, probes in product(_GPUS, (1, 2, 3, 1024)):
+        label = {"kernel": "pool", "probes": probes}
+        yield label | _inspect(pool_launcher(probes, 16), ("*fp32", "*i32", "*i32", "*fp32", "i32"), arch)
 
 
 if __name__ == "__main__":

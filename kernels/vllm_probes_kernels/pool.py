@@ -1,9 +1,12 @@
 """Pools per-token scores over stretches of prompts, through the KV cache's block table."""
 
+from functools import cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import Launcher, pointer_key
 from .reference import SHORT_REGION
 
 _SHORT_REGION = tl.constexpr(SHORT_REGION)
@@ -66,10 +69,13 @@ def pool_kernel(
     tl.store(pooled_ptr + region * COLUMNS + columns, pooled, columns < COLUMNS)
 
 
-def pool_constants(columns: int, block_size: int) -> dict[str, int]:
+@cache
+def pool_launcher(columns: int, block_size: int) -> Launcher:
     # Eight columns are one 32-byte sector of a row; more columns make more programs.
-    block_c = min(triton.next_power_of_2(columns), 8)
-    return {"COLUMNS": columns, "KV_BLOCK": block_size, "BLOCK_T": 256, "BLOCK_C": block_c, "num_warps": 8}
+    # There is no tile of two, which spills a register on sm_80.
+    block_c = 1 if columns == 1 else 4 if columns <= 4 else 8
+    constants = {"COLUMNS": columns, "KV_BLOCK": block_size, "BLOCK_T": 256, "BLOCK_C": block_c, "num_warps": 8}
+    return Launcher(pool_kernel, constants)
 
 
 def pool(table: Tensor, block_table: Tensor, block_size: int, regions: Tensor) -> Tensor:
@@ -79,10 +85,9 @@ def pool(table: Tensor, block_table: Tensor, block_size: int, regions: Tensor) -
     `mean` pooling is a window as long as the region; `last` is a region of one token.
     """
     assert table.is_contiguous() and regions.is_contiguous() and block_table.stride(1) == 1
-    columns = table.shape[1]
-    pooled = table.new_empty(len(regions), columns)
-    constants = pool_constants(columns, block_size)
-    pool_kernel[len(regions), triton.cdiv(columns, constants["BLOCK_C"])](
-        table, block_table, regions, pooled, block_table.stride(0), **constants
-    )
+    count, columns, row_stride = regions.shape[0], table.shape[1], block_table.stride(0)
+    pooled = table.new_empty(count, columns)
+    launcher, tensors = pool_launcher(columns, block_size), (table, block_table, regions, pooled)
+    grid = count, -(-columns // launcher.constants["BLOCK_C"]), 1
+    launcher.launch(grid, (*map(pointer_key, tensors), row_stride < 2**31), *tensors, row_stride)
     return pooled

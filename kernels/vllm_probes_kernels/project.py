@@ -1,18 +1,19 @@
 """Every tapped layer times every probe in one matmul, scattered into a table by KV slot."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK_TOKENS = 64  # The height of a Hopper warpgroup matmul.
-PROGRAMS_PER_SM = 2  # Two programs' tiles fit an H100's shared memory.
+from .launch import Launcher, pointer_key
+from .tiles import Hardware, Tile, tiles_for
+
+MOST_WIDE_SPLITS = 4  # Each split adds a whole tile to memory, so a batch that needs more takes the narrow tile.
 
 
-# The counts are not specialised, so one compiled kernel serves every batch.
+# The counts are not specialised, so no batch size causes a compilation.
 @triton.jit(do_not_specialize=["num_tokens", "steps_per_split"], do_not_specialize_on_alignment=["slots_ptr"])
 def project_kernel(
     hidden_ptrs,
@@ -81,6 +82,39 @@ def project_kernel(
         tl.store(table_ptr + slots[:, None] * PROBES + probes[None, :], scores, wanted & (slots[:, None] >= 0))
 
 
+class Tiling:
+    """The kernel at one tile shape, for weights of one shape, with the scratch space that its splits need."""
+
+    def __init__(self, tile: Tile, weights: Tensor, terms: int, hardware: Hardware) -> None:
+        taps, hidden, probes = weights.shape
+        self.tile_tokens, self.probe_tiles = tile.tokens, triton.cdiv(probes, tile.probes)
+        self.steps = taps * triton.cdiv(hidden, tile.depth)
+        self.target_programs = max(tile.programs_per_sm * hardware.sms, 1)
+        self.partials = weights.new_zeros(self.target_programs, tile.tokens, tile.probes)
+        self.arrivals = weights.new_zeros(self.target_programs, dtype=torch.int32)
+        constants = {
+            "HIDDEN": hidden,
+            "PROBES": probes,
+            "TERMS": terms,
+            "BLOCK_T": tile.tokens,
+            "BLOCK_P": tile.probes,
+            "BLOCK_K": tile.depth,
+            "UPCAST": not isinstance(project_kernel, triton.JITFunction),  # The interpreter cannot multiply bfloat16.
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+        }
+        self.launcher = Launcher(project_kernel, constants)
+
+    def count_tiles(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.tile_tokens) * self.probe_tiles  # triton.cdiv is too slow for every step.
+
+    def grid(self, num_tokens: int) -> tuple[int, int, int]:
+        """Tiles, splits and steps per split. A small batch splits the hidden axis to fill the GPU."""
+        tiles = self.count_tiles(num_tokens)
+        steps_per_split = -(-self.steps // max(self.target_programs // tiles, 1))
+        return tiles, -(-self.steps // steps_per_split), steps_per_split
+
+
 class PackedWeights:
     """Float32 weights [taps, H, probes], laid out for activations of one dtype.
 
@@ -91,32 +125,17 @@ class PackedWeights:
     It owns the kernel's scratch space, so launches that share it must share a stream.
     """
 
-    def __init__(self, weights: Tensor, dtype: torch.dtype, num_sms: int | None = None) -> None:
+    def __init__(self, weights: Tensor, dtype: torch.dtype, hardware: Hardware | None = None) -> None:
         self.taps, self.hidden, self.probes = weights.shape
-        if num_sms is None and weights.is_cuda:
-            num_sms = torch.cuda.get_device_properties(weights.device).multi_processor_count
-        self.target_programs = PROGRAMS_PER_SM * num_sms if num_sms else 1
-
+        hardware = hardware or Hardware.of(weights.device)
         terms = 1 if dtype == torch.float32 else 2
-        block_p = min(max(triton.next_power_of_2(self.probes), 16 // terms), 64)
-        # Four stages of either tile stay under the 99 KiB of the smallest Ampere and Ada parts.
-        block_k = 32 if terms == 1 else 128 if block_p <= 16 else 64
-        self.probe_tiles = triton.cdiv(self.probes, block_p)
-        steps_per_tap = triton.cdiv(self.hidden, block_k)
-        self.steps = self.taps * steps_per_tap
-        self.constants: dict[str, Any] = {
-            "HIDDEN": self.hidden,
-            "PROBES": self.probes,
-            "TERMS": terms,
-            "BLOCK_T": BLOCK_TOKENS,
-            "BLOCK_P": block_p,
-            "BLOCK_K": block_k,
-            "UPCAST": not weights.is_cuda,  # The interpreter cannot multiply bfloat16.
-            "num_warps": 4,
-            "num_stages": 4,
-        }
+        tiles = tiles_for(self.probes, terms, hardware)
+        self.tilings = [Tiling(tile, weights, terms, hardware) for tile in tiles]
 
-        padded = weights.new_zeros(self.probe_tiles * block_p, self.taps, steps_per_tap * block_k)
+        # Padded to whole tiles of the widest shape, so that no tiling masks its loads of weights.
+        widest = tiles[-1]
+        padded_probes = triton.cdiv(self.probes, widest.probes) * widest.probes
+        padded = weights.new_zeros(padded_probes, self.taps, triton.cdiv(self.hidden, widest.depth) * widest.depth)
         padded[: self.probes, :, : self.hidden] = weights.permute(2, 0, 1)
         padded = padded.flatten(1)
         self.scales = torch.exp2(torch.frexp(padded.abs().amax(1)).exponent.float())
@@ -124,14 +143,11 @@ class PackedWeights:
         high = scaled.to(dtype)
         low = (scaled - high.float()).to(dtype)
         self.values = torch.stack([high, low][:terms], 1).flatten(0, 1)  # [probes * terms, K]
-        self.partials = weights.new_zeros(self.target_programs, BLOCK_TOKENS, block_p)
-        self.arrivals = weights.new_zeros(self.target_programs, dtype=torch.int32)
 
-    def grid(self, num_tokens: int) -> tuple[int, int, int]:
-        """Tiles, splits and steps per split. A small batch splits the hidden axis to fill the GPU."""
-        tiles = -(-num_tokens // BLOCK_TOKENS) * self.probe_tiles
-        steps_per_split = -(-self.steps // max(self.target_programs // tiles, 1))
-        return tiles, -(-self.steps // steps_per_split), steps_per_split
+    def tiling_for(self, num_tokens: int) -> Tiling:
+        widest = self.tilings[-1]
+        fills_gpu = widest.count_tiles(num_tokens) * MOST_WIDE_SPLITS >= widest.target_programs
+        return widest if fills_gpu else self.tilings[0]
 
 
 def project(
@@ -143,24 +159,40 @@ def project(
     contiguous. This runs in every engine step, so it touches each tensor as little as it can.
     """
     num_tokens = len(slots) if num_tokens is None else num_tokens
-    if num_tokens == 0:
-        return
+    if num_tokens:
+        _launch(weights.tiling_for(num_tokens), hidden, weights, slots, table, num_tokens)
+
+
+def compile_tilings(weights: PackedWeights, table: Tensor) -> None:
+    """Compiles each tiling for contiguous activations and int64 slots, so that no request waits. Writes no score."""
+    hidden = [weights.values.new_zeros(1, weights.hidden)] * weights.taps
+    no_slot = table.new_full((1,), -1, dtype=torch.int64)
+    for tiling in weights.tilings:
+        _launch(tiling, hidden, weights, no_slot, table, 1)
+
+
+def _launch(
+    tiling: Tiling, hidden: Sequence[Tensor], weights: PackedWeights, slots: Tensor, table: Tensor, num_tokens: int
+) -> None:
     assert len(hidden) == weights.taps
     row_strides, column_strides = zip(*map(Tensor.stride, hidden), strict=True)
     if set(column_strides) != {1}:
         hidden = [tap.contiguous() for tap in hidden]
         row_strides = tuple(tap.stride(0) for tap in hidden)
-    tiles, splits, steps_per_split = weights.grid(num_tokens)
-    project_kernel[tiles, splits](
+    tiles, splits, steps_per_split = tiling.grid(num_tokens)
+    # The other arguments belong to the weights, as the launcher does, and never change.
+    key = (*map(pointer_key, hidden), row_strides, slots.dtype, pointer_key(table), num_tokens < 2**31)
+    tiling.launcher.launch(
+        (tiles, splits, 1),
+        key,
         tuple(hidden),
         row_strides,
         weights.values,
         weights.scales,
         slots,
         table,
-        weights.partials,
-        weights.arrivals,
+        tiling.partials,
+        tiling.arrivals,
         num_tokens,
         steps_per_split,
-        **weights.constants,
     )

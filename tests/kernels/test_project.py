@@ -1,9 +1,11 @@
 import pytest
 import torch
-from vllm_probes_kernels.project import PackedWeights, project
+from vllm_probes_kernels.project import PackedWeights, compile_tilings, project
 from vllm_probes_kernels.reference import project_torch, token_scores
+from vllm_probes_kernels.tiles import Hardware
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+H100 = Hardware(132, 227 * 1024)
 
 
 def check(hidden, weights, slots, packed):
@@ -19,15 +21,15 @@ def check(hidden, weights, slots, packed):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("num_sms", [None, 8])
+@pytest.mark.parametrize("hardware", [None, Hardware(8, 0)])
 @pytest.mark.parametrize(
     ("tokens", "taps", "width", "probes"),
     [(1, 1, 1, 1), (65, 4, 576, 3), (130, 2, 131, 17), (9, 6, 64, 33), (3, 1, 70, 1024)],
 )
-def test_matches_float64(device, dtype, num_sms, tokens, taps, width, probes):
+def test_matches_float64(device, dtype, hardware, tokens, taps, width, probes):
     hidden = [torch.randn(tokens, width, device=device).to(dtype) for _ in range(taps)]
     weights = torch.randn(taps, width, probes, device=device)
-    packed = PackedWeights(weights, dtype, num_sms)
+    packed = PackedWeights(weights, dtype, hardware)
     for _ in range(2):  # The second launch finds the scratch space as the first left it.
         check(hidden, weights, torch.randperm(2 * tokens, device=device)[:tokens], packed)
 
@@ -52,7 +54,7 @@ def test_outliers_and_tiny_weights_keep_their_precision(device, dtype):
 
 
 def test_nan_stays_in_its_row_and_launch(device):
-    packed = PackedWeights(torch.ones(1, 512, 2, device=device), torch.float32, num_sms=4)
+    packed = PackedWeights(torch.ones(1, 512, 2, device=device), torch.float32, Hardware(4, 0))
     hidden, table = torch.ones(3, 512, device=device), torch.zeros(3, 2, device=device)
     hidden[1, 9] = torch.nan
     project([hidden], packed, torch.arange(3, device=device), table)
@@ -61,7 +63,31 @@ def test_nan_stays_in_its_row_and_launch(device):
     assert (table == 512).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 256, 4096, 16384])
-def test_every_batch_fills_an_h100(tokens):
-    tiles, splits, _ = PackedWeights(torch.ones(4, 4096, 16), torch.bfloat16, num_sms=132).grid(tokens)
-    assert 128 <= tiles * splits <= 264
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("sms", "splits"), [(4, 1), (12, 3)])
+def test_narrow_and_wide_tiles_take_turns_on_the_same_weights(device, dtype, sms, splits):
+    if device == "cuda" and Hardware.of(torch.device(device, 0)).shared_bytes < H100.shared_bytes:
+        pytest.skip("this GPU has no room for the wide tile")
+    weights = torch.randn(2, 131, 130, device=device)
+    packed = PackedWeights(weights, dtype, H100._replace(sms=sms))
+    narrow, wide = packed.tilings
+    assert packed.tiling_for(150) is wide and wide.grid(150)[1] == splits
+    assert packed.tiling_for(3) is (narrow if splits > 1 else wide)
+    for tokens in (150, 3, 150):
+        hidden = [torch.randn(tokens, 131, device=device).to(dtype) for _ in range(2)]
+        check(hidden, weights, torch.randperm(2 * tokens, device=device)[:tokens], packed)
+
+
+def test_compiling_ahead_writes_no_score(device):
+    table = torch.full((4, 65), 7.0, device=device)
+    compile_tilings(PackedWeights(torch.ones(2, 64, 65, device=device), torch.bfloat16), table)
+    assert (table == 7).all()
+
+
+@pytest.mark.parametrize("probes", [16, 256])
+@pytest.mark.parametrize("tokens", [1, 8, 256, 4096, 8192])
+def test_every_batch_fills_an_h100(tokens, probes):
+    tiling = PackedWeights(torch.ones(4, 4096, probes), torch.bfloat16, H100).tiling_for(tokens)
+    tiles, splits, _ = tiling.grid(tokens)
+    assert 128 <= tiles * splits <= tiling.target_programs
+    assert tiling.tile_tokens == (128 if probes == 256 and tokens >= 4096 else 64)

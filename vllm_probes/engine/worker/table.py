@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from vllm.utils import torch_utils
 from vllm_probes_kernels.pool import pool
-from vllm_probes_kernels.project import PackedWeights, project
+from vllm_probes_kernels.project import PackedWeights, compile_tilings, project
 from vllm_probes_kernels.reference import pool_torch, project_torch
 
 from ...core.spec import require_choice
@@ -31,6 +31,8 @@ class ScoreTable:
         self.packed = PackedWeights(self.weights, dtype) if kernels == "triton" else None
         # NaN, so that a row which was never written fails its request instead of passing as a score.
         self.scores = torch.full((num_blocks * block_size, weights.shape[2]), torch.nan, device=device)
+        if self.packed and on_gpu:
+            compile_tilings(self.packed, self.scores)
 
     def write(self, hidden: Sequence[Tensor], slots: Tensor, num_tokens: int) -> None:
         if self.packed:
