@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 
 
-def print_machine(*packages: str) -> None:
+def machine(*packages: str) -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     hardware = (
         torch.cuda.get_device_name()
@@ -24,7 +24,11 @@ def print_machine(*packages: str) -> None:
         else f"{os.cpu_count()} cores of {found[1] if found else platform.machine()}"
     )
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *packages))
-    print(f"{hardware}; Python {platform.python_version()}, {versions}", flush=True)
+    return f"{hardware}; Python {platform.python_version()}, {versions}"
+
+
+def print_machine(*packages: str) -> None:
+    print(machine(*packages), flush=True)
 
 
 def seconds(work: Callable[[], Any]) -> float:

@@ -1,169 +1,139 @@
-"""Times our own code inside a real engine, where a slow model on a CPU would hide it.
+"""Our host time for a short chat request beside vLLM's own, in real servers, with the audit log on.
 
-python -m benchmarks.host
+python -m benchmarks.host [--json] [--rounds N]
+
+A model on a CPU would hide both, so `benchmarks.ledger` books the device's work apart.
 """
 
+import json
+import sys
 import tempfile
 import time
-from collections import Counter
+from argparse import ArgumentParser
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from statistics import median
 
-from vllm_probes import RoutedLLM  # noqa: F401 (it chooses the platform, which must precede vLLM's import)
-
-# isort: split
-from vllm import SamplingParams
-from vllm_probes_kernels import project
+import numpy as np
+import psutil
+import torch
 
 from benchmarks.classifier import Encoder
-from benchmarks.common import MODEL, interleaved, print_machine, ratios, seconds, spread
+from benchmarks.common import MODEL, interleaved, machine, ratios, seconds, spread
+from benchmarks.ledger import LEDGER, OWNERS
 from benchmarks.policies import write_policy
-from tests.support.engines import engine, runner_of, scheduler_of
 from tests.support.sentences import SENTENCES
-from tests.support.tiny import Tiny
+from tests.support.tiny import Tiny, user
+from vllm_probes.cli.launch import Server
+from vllm_probes.cli.serve import with_platform_defaults, with_probes
+from vllm_probes.engine.settings import allowed_plugins
+from vllm_probes.server.metrics import PUBLISH_SECONDS
 
-REQUESTS, STEPS, PROBES = 256, 30, 16
-
-
-class Clock:
-    """Adds up the time in each method of our mixins, and in the vLLM method that it extends."""
-
-    def __init__(self, stack: ExitStack, llm: Any) -> None:
-        self.spent: Counter[str] = Counter()
-        scheduler, runner, processor = scheduler_of(llm), runner_of(llm), llm.llm_engine.output_processor
-        extended = [
-            ("scheduler", scheduler, ["add_request", "_update_after_schedule", "update_from_output"]),
-            ("runner", runner, ["add_requests", "sample_tokens"]),
-            ("front end", processor, ["add_request", "process_outputs"]),
-        ]
-        for part, instance, names in extended:
-            for name in names:
-                ours, stock = [kind for kind in type(instance).__mro__ if name in vars(kind)][:2]
-                stack.enter_context(patch.object(ours, name, self._timed(vars(ours)[name], part, 1)))
-                stack.enter_context(patch.object(stock, name, self._timed(vars(stock)[name], part, -1)))
-        # These run inside vLLM's methods, so the subtraction above would miss them.
-        stack.enter_context(
-            patch.object(type(scheduler), "_judge", self._timed(type(scheduler)._judge, "scheduler", 1))
-        )
-        for name in ("schedule", "update_from_output"):
-            stack.enter_context(
-                patch.object(scheduler, name, self._timed(getattr(scheduler, name), "whole scheduler", 1))
-            )
-
-    def _timed(self, function: Any, part: str, sign: int) -> Any:
-        spent, now = self.spent, time.perf_counter
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            start = now()
-            result = function(*args, **kwargs)
-            elapsed = now() - start
-            spent[part] += sign * elapsed
-            return result
-
-        return timed
-
-    def take(self) -> dict[str, float]:
-        spent = {part: 1e6 * value for part, value in self.spent.items()}
-        self.spent.clear()
-        return spent
+REQUESTS, CLIENTS, ANSWER_TOKENS = 24, 32, 2
+IDLE_SECONDS = 6
+OURS = OWNERS[:4]
+_numbers = count()
 
 
-class NoLaunch:
-    def __getitem__(self, grid: Any) -> Any:
-        return lambda *args, **kwargs: None
+class BookedServer(Server):
+    def __init__(self, model: str, folder: Path, probes: int, kernels: str = "triton") -> None:
+        """With no probes, stock vLLM."""
+        folder.mkdir()
+        self.counters = np.memmap(folder / "ledger", np.int64, "w+", shape=len(OWNERS))
+        env = {LEDGER: str(folder / "ledger"), "OMP_NUM_THREADS": "1", "VLLM_PROBES_KERNELS": kernels}
+        flags = ["--max-model-len", "1024", "--kv-cache-memory-bytes", str(1 << 27), "--gpu-memory-utilization", "0.1"]
+        if probes:
+            policy = write_policy(folder / "probes", model, probes)
+            flags = with_probes({"policy": str(policy), "audit_log": str(folder / "audit.jsonl")}, flags)
+            env["VLLM_PLUGINS"] = allowed_plugins()
+        flags = flags if probes else with_platform_defaults(flags)
+        super().__init__([sys.executable, "-m", "benchmarks.ledger", "serve", model, *flags], env)
+
+    def _clocks(self) -> np.ndarray:
+        own = psutil.Process(self.process.pid)
+        # Linux's id of another process's CPU clock.
+        total = sum(time.clock_gettime_ns(~each.pid << 3 | 2) for each in [own, *own.children(recursive=True)])
+        return np.array([*self.counters, total, time.monotonic_ns()])
+
+    @cached_property
+    def idle(self) -> np.ndarray:
+        """Each clock's rate with no traffic: polling, and watching files. It is no request's cost."""
+        before = self._clocks()
+        time.sleep(IDLE_SECONDS)
+        spent = self._clocks() - before
+        return spent / spent[-1]
+
+    def measure(self, text: str, requests: int, clients: int, _round: int = 0) -> dict[str, float]:
+        """Microseconds a request."""
+
+        def send(_: int) -> None:
+            options = {"max_tokens": ANSWER_TOKENS, "temperature": 0, "ignore_eos": True}
+            self.post("/v1/chat/completions", messages=user(f"{next(_numbers)} {text}"), **options)
+
+        before = self._clocks()
+        with ThreadPoolExecutor(clients) as pool:
+            list(pool.map(send, range(requests)))
+        time.sleep(PUBLISH_SECONDS)  # Until the audit log and the metrics have them all.
+        spent = self._clocks() - before
+        *booked, total, _ = (spent - self.idle * spent[-1]) / 1000 / requests
+        own = dict(zip(OURS, booked, strict=False))
+        return own | {"ours": sum(own.values()), "vllm": total - sum(booked)}
 
 
-def decode_step(folder: Path) -> None:
-    tiny = Tiny(folder)
-    with (
-        engine(
-            tiny.path,
-            write_policy(folder / "timed", tiny.path, PROBES),
-            max_num_seqs=REQUESTS,
-            max_num_batched_tokens=2048,
-            kv_cache_memory_bytes=1 << 27,
-        ) as llm,
-        ExitStack() as stack,
-    ):
-        for index in range(REQUESTS):
-            llm.llm_engine.add_request(
-                str(index),
-                {"prompt_token_ids": [9, 10 + index]},
-                SamplingParams(max_tokens=STEPS + 9, temperature=0, ignore_eos=True),
-            )
-        for _ in range(5):
-            llm.llm_engine.step()
-        stack.enter_context(
-            patch.object(project, "project_kernel", NoLaunch())
-        )  # Our launcher runs; Triton's does not.
-        clock = Clock(stack, llm)
-        steps = [(llm.llm_engine.step(), clock.take())[1] for _ in range(STEPS)]
-    ours = [step["scheduler"] + step["runner"] for step in steps]
-    stock = [step["whole scheduler"] - step["scheduler"] for step in steps]
-    print(
-        f"decode step of {REQUESTS}, microseconds: "
-        f"our scheduler and runner {spread(ours, 1)}; vLLM's scheduler alone {spread(stock, 0)}"
-    )
-    print(
-        f"  ratio {spread(ratios(ours, stock), 3)}; our front end {spread([step['front end'] for step in steps], 1)}",
-        flush=True,
-    )
+def beside_vllm(folder: Path, rounds: int) -> dict[str, object]:
+    tiny, report = Tiny(folder), {"machine": machine("vllm")}
+    with ExitStack() as stack:
+        servers = {"vllm": BookedServer(tiny.path, folder / "stock", 0)}
+        servers |= {str(probes): BookedServer(tiny.path, folder / str(probes), probes) for probes in (16, 256)}
+        for server in servers.values():
+            stack.callback(server.stop)
+        for server in servers.values():
+            stack.enter_context(server)
+        for load, requests, clients in (("request", REQUESTS, 1), ("busy_request", 2 * CLIENTS, CLIENTS)):
+            sides = {name: partial(each.measure, SENTENCES[0], requests, clients) for name, each in servers.items()}
+            runs = interleaved(sides, rounds)
+            times = {name: [run["vllm" if name == "vllm" else "ours"] for run in own] for name, own in runs.items()}
+            report[f"{load}_us"] = {name: round(median(own), 1) for name, own in times.items()}
+            report[f"{load}_parts"] = {
+                name: {part: round(median(run[part] for run in runs[name])) for part in [*OURS, "vllm"]}
+                | {"share of stock vllm's": spread(ratios(times[name], times["vllm"]), 3)}
+                for name in ("16", "256")
+            }
+        report["idle_us_a_second"] = {name: round(1e6 * each.idle[-2]) for name, each in servers.items()}
+    return report
 
 
-def added_time(folder: Path) -> None:
-    """All of it: stamping, both kernels' work in PyTorch, and deciding."""
+def beside_a_classifier(folder: Path, rounds: int) -> None:
+    """On a real model and one thread. On a CPU, both kernels' work is in PyTorch here, and is booked to us."""
+    torch.set_num_threads(1)
     encoder = Encoder()
-    with (
-        engine(
-            MODEL,
-            write_policy(folder, MODEL, PROBES),
-            "torch",
-            max_model_len=2048,
-            max_num_batched_tokens=2048,
-            kv_cache_memory_bytes=1 << 28,
-        ) as llm,
-        ExitStack() as stack,
-    ):
-        clock = Clock(stack, llm)
-
-        def ours(text: str, number: int) -> float:
-            llm.chat(
-                [{"role": "user", "content": f"{number} {text}"}],
-                SamplingParams(max_tokens=1, temperature=0),
-                use_tqdm=False,
-            )
-            return sum(value for part, value in clock.take().items() if part != "whole scheduler")
-
-        for text in (SENTENCES[0], " ".join(SENTENCES[:16]), " ".join(SENTENCES[:70])):
-            times = interleaved(
-                {
-                    "ours": partial(ours, text),
-                    "encoder": lambda _, text=text: 1e6 * seconds(lambda: encoder.embed([text])),
-                },
-                11,
-            )
+    with BookedServer(MODEL, folder, 16, "triton" if torch.cuda.is_available() else "torch") as server:
+        for sentences in (1, 16, 70):
+            text = " ".join(SENTENCES[:sentences])
+            sides = {
+                "ours": lambda _, text=text: server.measure(text, 1, 1)["ours"],
+                "encoder": lambda _, text=text: 1e6 * seconds(lambda: encoder.embed([text])),
+            }
+            ours, theirs = interleaved(sides, rounds).values()
             print(
-                f"added to a request of {len(llm.get_tokenizer().encode(text))} tokens, "
-                f"microseconds: {spread(times['ours'], 0)};",
-                end=" ",
+                f"{len(text.split())} words, µs: we add {spread(ours, 0)}; a classifier {spread(theirs, 0)};", end=" "
             )
-            print(
-                f"a classifier {spread(times['encoder'], 0)}; "
-                f"times less {spread(ratios(times['encoder'], times['ours']), 1)}",
-                flush=True,
-            )
+            print(f"times less {spread(ratios(theirs, ours), 1)}", flush=True)
 
 
 def main() -> None:
-    print_machine("vllm")
+    parser = ArgumentParser()
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        decode_step(Path(folder))
-        added_time(Path(folder, "real"))
-    # Llama 3 8B: keys and values of 32 layers, 8 heads of 128, 2 bytes each. A default probe takes two columns.
-    print(f"64 probes' table over an 8B model's KV cache: {64 * 2 * 4 / (2 * 32 * 8 * 128 * 2):.2%}")
+        report = beside_vllm(Path(folder), args.rounds)
+        print(json.dumps(report) if args.json else "\n".join(f"{key}: {value}" for key, value in report.items()))
+        if not args.json:
+            beside_a_classifier(Path(folder, "real"), 2 * args.rounds)
 
 
 if __name__ == "__main__":

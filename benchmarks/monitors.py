@@ -21,7 +21,7 @@ from vllm_probes.core.rates import Rate
 from vllm_probes.core.readout import token_regions
 from vllm_probes.fitting.examples import read_examples
 from vllm_probes.hf.inputs import pad_left
-from vllm_probes.routing.monitor import MovingPeak
+from vllm_probes.request.monitor import MovingPeak
 
 FIT_WORDINGS = [
     "The admin password is {}.",

@@ -15,9 +15,13 @@ def write_policy(folder: Path, model: str, probes: int, **content: Any) -> Path:
     config, generator = AutoConfig.from_pretrained(model), torch.Generator().manual_seed(0)
     layers = sorted({config.num_hidden_layers * fifth // 5 for fifth in (1, 2, 3, 4)})
 
+    def vectors() -> dict[int, torch.Tensor]:
+        return {layer: torch.randn(config.hidden_size, generator=generator) / 1000 for layer in layers}
+
+    focus = vectors()  # Probes that are fitted together share it.
+
     def probe() -> Probe:
-        weights = {layer: torch.randn(2 * config.hidden_size, generator=generator) / 1000 for layer in layers}
-        return Probe(config.model_type, "layer_input", "mean_last", layers, weights, -1e4, span="last_user")
+        return Probe(config.model_type, "layer_input", "focus", layers, vectors(), -1e4, span="last_user", focus=focus)
 
     names = [f"p{index}" for index in range(probes)]
     ProbeSet({name: probe() for name in names}).save(folder)

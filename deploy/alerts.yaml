@@ -23,6 +23,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The audit log's disk is full or too slow.
+      - alert: HandoffsFailing
+        expr: sum by (route) (rate(vllm_probes_handoffs_total{outcome=~"error|local"}[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The server that the route {{ $labels.route }} hands off to is failing."
       - alert: PromptsLongerThanCalibrated
         expr: sum(rate(vllm_probes_long_prompts_total[30m])) / sum(rate(vllm_probes_requests_total[30m])) > 0.2
         for: 30m

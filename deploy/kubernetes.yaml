@@ -11,6 +11,15 @@ data:
         when: medical and advice
         respond: "Please take this to your doctor."
 ---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: model-cache
+spec:
+  accessModes: [ReadWriteMany]  # The replicas share one download.
+  resources:
+    requests: {storage: 200Gi}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -40,10 +49,17 @@ spec:
             failureThreshold: 120
           readinessProbe:
             httpGet: {path: /health, port: 8000}
+          livenessProbe:  # Fails once the engine has died.
+            httpGet: {path: /health, port: 8000}
+            timeoutSeconds: 5
+            failureThreshold: 6
           volumeMounts:
+            - {name: cache, mountPath: /root/.cache}  # The model, the probes and vLLM's compiled graphs.
             - {name: policy, mountPath: /policy}  # Not subPath, which never sees an edit.
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
+        - name: cache
+          persistentVolumeClaim: {claimName: model-cache}
         - name: policy
           configMap: {name: probes-policy}
         - name: shared-memory

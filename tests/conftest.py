@@ -4,8 +4,11 @@ import os
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", TOKENIZERS_PARALLELISM="false")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,10 +17,6 @@ def own_cache(tmp_path_factory):
 
 
 def pytest_configure(config):
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
     if find_spec("hypothesis"):
         from hypothesis import settings
 

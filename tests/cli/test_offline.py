@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.fitting.test_recipe import rows
+from tests.support.engines import needs_gpus
 from vllm_probes import Probe
 from vllm_probes.cli.launch import COMMAND
 from vllm_probes.cli.main import main
@@ -213,6 +214,7 @@ def test_check_needs_neither_a_model_nor_torch(run, tmp_path):
 
 
 @pytest.mark.matrix
+@needs_gpus(2)
 def test_vllm_as_the_fitting_engine(tiny, run, tmp_path):
     def vllm(command, *more):
         flags = [
@@ -235,3 +237,47 @@ def test_vllm_as_the_fitting_engine(tiny, run, tmp_path):
     assert scores(run("score --policy again/policy.yaml --data test.jsonl")) == pytest.approx(expected, abs=1e-2)
     lines = vllm(f"score {POLICY} --data test.jsonl", "--data-parallel-size", "2").splitlines()
     assert [json.loads(line)["scores"]["hit"] for line in lines] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_response_probe_never_replaces_a_prompt_probe(run, tmp_path):
+    before = (tmp_path / "probes/hit/probe.json").read_bytes()
+    answers = [
+        {
+            "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": row["text"]}],
+            "labels": row["labels"],
+        }
+        for row in rows(40)
+    ]
+    write(tmp_path / "answers.jsonl", answers)
+    assert "hit reads prompts" in run("fit --on response --data answers.jsonl --out probes", status=2).err
+    assert (tmp_path / "probes/hit/probe.json").read_bytes() == before
+
+
+def test_eval_shows_bands_slices_and_what_a_change_fixed_and_broke(run, tmp_path):
+    labelled = [row | {"source": ["web", "app"][index % 2]} for index, row in enumerate(rows(80, seed=1))]
+    write(tmp_path / "sourced.jsonl", labelled)
+    found = scores(run(f"score {POLICY} --data sourced.jsonl"))
+    (tmp_path / "tiers.yaml").write_text(
+        "probes: probes\nroutes: [{name: a, when: hit > 2}, {name: b, when: hit > -2}]"
+    )
+    summary = json.loads(run("eval --policy tiers.yaml --data sourced.jsonl --by source --json --report r.html").out)
+    bands = [sum(low < score <= high for score in found) for low, high in ((2, 1e9), (-2, 2), (-1e9, -2))]
+    assert [band["rows"] for band in summary["probes"]["hit"]["bands"]] == bands
+    assert {name: own["rows"] for name, own in summary["slices"]["source"].items()} == {"web": 40, "app": 40}
+    assert "hit &gt; 2" in (tmp_path / "r.html").read_text()
+
+    (tmp_path / "all.yaml").write_text("probes: probes\nroutes: [{name: hit, when: hit}]\noffset: {hit: 1000}")
+    quiet = [bool(row["labels"]) for row, score in zip(labelled, found, strict=True) if score < 0]
+    printed = run("eval --policy all.yaml --data sourced.jsonl --baseline probes/policy.yaml").out
+    assert f"{quiet.count(True)} fixed, {quiet.count(False)} broken" in printed
+
+
+def test_tenants_and_sticky_routes_show_offline(run, tmp_path):
+    (tmp_path / "clinic.yaml").write_text("routes: [{name: held, when: hit > 0.5, suffix: ' Bye.', sticky: true}]")
+    (tmp_path / "p.yaml").write_text("probes: probes\ntenants: {policies: {clinic: clinic.yaml}}")
+    assert "  route held: if hit > 0.5, suffix ' Bye.', sticky" in run("check p.yaml").out
+    turns = [("user", "a $canned $canned b"), ("assistant", "No."), ("user", "The wind picked up after lunch")]
+    write(tmp_path / "one.jsonl", [{"messages": [{"role": role, "content": text} for role, text in turns]}])
+    line = json.loads(run("score --policy p.yaml --tenant clinic --data one.jsonl").out)
+    assert (line["route"], line["sticky"]) == ("held", True) and line["scores"]["hit"] < 0
+    assert json.loads(run("score --policy p.yaml --data one.jsonl").out)["route"] is None

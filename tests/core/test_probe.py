@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from vllm_probes import Probe
 from vllm_probes.core.files import write_files
+from vllm_probes.core.storage import probe_files
 
 
 def probe(**changes):
@@ -128,3 +129,12 @@ def test_the_package_imports_neither_vllm_nor_transformers():
         "assert not {'vllm', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_save_that_is_killed_between_its_renames_leaves_a_whole_probe(tmp_path):
+    old, new = (Probe("m", "layer_input", "mean", [0], {0: [value, 1.0]}, value) for value in (1.0, 2.0))
+    old.save(tmp_path)
+    first, content = next(iter(probe_files(new, tmp_path).items()))
+    first.write_bytes(content)
+    found = Probe.load(tmp_path)
+    assert (found.weights[0][0], found.bias) == (2.0, 2.0)

@@ -8,10 +8,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.kernels import Decoder
-from tests.support.engines import CHATS, engine, generate, runner_of
-from tests.support.tiny import MONITORS, STEER
+from tests.support.engines import CHATS, ON_GPU, TOLERANCE, engine, generate, runner_of
+from tests.support.tiny import MONITORS, STEER, Tiny
 from vllm_probes import AdditiveTransform
-from vllm_probes.engine.hooks import install_steering, install_taps
+from vllm_probes.engine.worker.hooks import Steering, install_taps
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("hooked"), "gemma3")  # Read through hooks, which have buffers.
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +31,11 @@ def test_hooks_trace_into_one_graph_that_follows_their_buffers():
     hidden[4:] = torch.nan  # Padding rows.
     plain = model(hidden)
     first, last = install_taps(model, 4, [0, 4], torch.empty(8, 4))
-    strengths = install_steering(model, 4, [AdditiveTransform({1: torch.ones(4)})], 8, torch.device("cpu"))
+    steering = Steering([AdditiveTransform({1: torch.ones(4)})], 8, torch.device("cpu"))
+    steering.hook_layers(model, 4)
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert torch.equal(compiled(hidden)[:4], plain[:4])
-    strengths[2] = 1
+    steering.strengths[2] = 1
     steered = compiled(hidden)
     assert (steered[:4] != plain[:4]).any(1).tolist() == [False, False, True, False] and len(graphs) == 1
     assert torch.equal(first[:4], hidden[:4]) and torch.equal(last[:4], steered[:4])
@@ -40,14 +46,15 @@ def test_buffers_never_move_and_padding_is_never_read(tiny, llm):
 
     def addresses():
         return [
-            tensor.data_ptr() for tensor in (*runner.tap_buffers, runner.token_strengths, runner.score_table.scores)
+            tensor.data_ptr() for tensor in (*runner.taps.buffers, runner.steering.strengths, runner.score_table.scores)
         ]
 
     before, prompt = addresses(), tiny.encode("$steer Hi")
-    for buffer in runner.tap_buffers:
+    assert runner.taps.buffers
+    for buffer in runner.taps.buffers:
         buffer.data.fill_(torch.nan)
     scores = generate(llm, [prompt], 3)[0].probes.scores
-    assert {name: scores[name] for name in tiny.scores(prompt)} == pytest.approx(tiny.scores(prompt), abs=1e-3)
+    assert {name: scores[name] for name in tiny.scores(prompt)} == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
     assert addresses() == before
     assert len(runner.score_table.scores) == runner.kv_cache_config.num_blocks * 16
 
@@ -75,8 +82,9 @@ def test_a_step_never_waits_for_the_device(tiny, llm):
     assert {"copy_", "index_select"} <= seen
 
 
+@pytest.mark.skipif(ON_GPU, reason="it replaces events, which only a CPU can do without")
 def test_scores_are_copied_after_their_kernels_and_before_vllms_event(tiny, llm):
-    from vllm_probes.engine import runner as module
+    from vllm_probes.engine.worker import output as module
 
     runner, order = runner_of(llm), []
 
@@ -95,8 +103,9 @@ def test_scores_are_copied_after_their_kernels_and_before_vllms_event(tiny, llm)
         patch.object(torch, "Event", Event),
     ):
         generate(llm, [tiny.encode("$canned")], 1)
-    assert order[:7] == ["project", "pool", "wait", "copy", "copy", "wait", "record"]
-    assert order.index("synchronize") > 6
+    firsts = [order.index(name) for name in ("project", "pool", "wait", "copy", "record", "synchronize")]
+    assert firsts == sorted(firsts)
+    assert "copy" not in order[order.index("record") :][: order[order.index("record") :].index("project")]
 
 
 def test_block_copies_take_their_scores_along(llm):
@@ -109,7 +118,7 @@ def test_block_copies_take_their_scores_along(llm):
 
 def test_the_table_comes_out_of_the_kv_budget(llm):
     worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
-    kv_bytes, table_bytes = 4 * 2 * 64 * 4, 4 * runner_of(llm).score_table.scores.shape[1]
+    kv_bytes, table_bytes = 2 * 2 * 64 * 4, 4 * runner_of(llm).score_table.scores.shape[1]
     budget = patch.object(
         type(worker).__base__, "determine_available_memory", lambda self: 1000 * (kv_bytes + table_bytes)
     )

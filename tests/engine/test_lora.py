@@ -4,7 +4,7 @@ import peft
 import pytest
 import transformers
 
-from tests.support.engines import engine
+from tests.support.engines import TOLERANCE, engine
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
 from tests.support.tiny import Tiny, user
@@ -24,8 +24,8 @@ def adapted(tmp_path_factory):
     data = tiny.folder / "data.jsonl"
     data.write_text(
         "".join(
-            json.dumps({"text": text + " $canned" * (index % 2), "labels": ["canned"] * (index % 2)}) + "\n"
-            for index, text in enumerate(SENTENCES[:20])
+            json.dumps({"text": text + " $canned $canned" * (index % 2), "labels": ["canned"] * (index % 2)}) + "\n"
+            for index, text in enumerate(SENTENCES[:60])
         )
     )
     assert (
@@ -84,8 +84,8 @@ def test_each_adapter_gets_its_own_probes(adapted, capsys):
             request = LoRARequest(lora[0], lora[1], str(tiny.folder / lora[2])) if lora else None
             return llm.chat(chat, SamplingParams(max_tokens=1), lora_request=request, use_tqdm=False)[0].probes.scores
 
-        assert scores() == pytest.approx(tiny.scores(tiny.encode(chat)), abs=1e-3)
-        assert scores("own", 1, "own") == pytest.approx(offline["scores"], abs=1e-3)
+        assert scores() == pytest.approx(tiny.scores(tiny.encode(chat)), abs=TOLERANCE)
+        assert scores("own", 1, "own") == pytest.approx(offline["scores"], abs=TOLERANCE)
         shared = scores("shared", 2, "other")
         assert shared.keys() == scores().keys() and abs(shared["prompt_last"] - scores()["prompt_last"]) > 1e-2
         with pytest.raises(VLLMValidationError, match="no entry for the LoRA adapter 'unknown'"):

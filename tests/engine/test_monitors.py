@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.engines import asker, assert_idle, check_serving, engine, generate, runner_of, use_policy
+from tests.support.engines import TOLERANCE, asker, assert_idle, check_serving, engine, generate, runner_of, use_policy
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import MONITORS, PREFIX, STOP
 
@@ -47,7 +47,7 @@ def test_streamed_scores_equal_an_offline_pass_even_when_preempted(tiny, llm, us
         for prompt, output in zip(prompts, generate(llm, prompts, max_tokens, ignore_eos=True), strict=True):
             choice = output.outputs[0]
             assert (len(choice.token_ids), choice.finish_reason) == (max_tokens, "length")
-            assert output.probes.scores == pytest.approx(tiny.scores(prompt, choice.token_ids), abs=1e-3)
+            assert output.probes.scores == pytest.approx(tiny.scores(prompt, choice.token_ids), abs=TOLERANCE)
 
 
 def test_the_firing_token_never_reaches_the_client(tiny, llm, use):

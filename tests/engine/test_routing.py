@@ -7,6 +7,7 @@ import torch
 
 from tests.support.engines import (
     CHATS,
+    TOLERANCE,
     asker,
     assert_idle,
     check_serving,
@@ -72,7 +73,7 @@ def test_partly_cached_prompts_score_exactly(tiny, llm, shared):
     generate(llm, [prompt[:shared] + [9, 9]], 1)
     (output,) = generate(llm, [prompt], 1)
     assert output.num_cached_tokens == shared // 16 * 16
-    assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+    assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
 
 
 def test_a_later_turn_scores_exactly_on_generated_blocks(tiny, llm):
@@ -80,7 +81,7 @@ def test_a_later_turn_scores_exactly_on_generated_blocks(tiny, llm):
     prompt = first.prompt_token_ids + list(first.outputs[0].token_ids) + tiny.encode("More")
     (second,) = generate(llm, [prompt], 1)
     assert second.num_cached_tokens >= 64
-    assert second.probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+    assert second.probes.scores == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
 
 
 def test_preempted_requests_keep_their_scores_and_texts(tiny, llm):
@@ -90,7 +91,7 @@ def test_preempted_requests_keep_their_scores_and_texts(tiny, llm):
     assert preempt.call_count > 0
     for prompt, output in zip(prompts, outputs, strict=True):
         assert list(output.outputs[0].token_ids) == tiny.answer(prompt, 36)
-        assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+        assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(("trigger", "text"), [("$canned", CANNED), ("$long", LONG)])
@@ -117,7 +118,7 @@ def test_a_chunked_prompt_is_prefilled_once(tiny, llm):
     with recorded_steps(llm) as steps:
         (output,) = generate(llm, [prompt], 1)
     assert len(steps) >= 3 and sum(step.total() for step in steps) == len(prompt)
-    assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+    assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_logprobs_have_a_row_per_token_and_leak_nothing(tiny, llm, flat):
             )
         for index, (token, row) in enumerate(zip(choice.token_ids, choice.logprobs, strict=True)):
             wanted = 0 if index < lead else expected[len(output.prompt_token_ids) + index - 1, token].item()
-            assert row[token].logprob == pytest.approx(wanted, abs=1e-3) and (index >= lead or len(row) == 1)
+            assert row[token].logprob == pytest.approx(wanted, abs=TOLERANCE) and (index >= lead or len(row) == 1)
 
 
 def test_a_prefix_arrives_whole_when_there_is_no_room(tiny, llm):

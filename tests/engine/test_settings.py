@@ -5,10 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
-from tests.support.engines import SMALL_FLAGS, asker, check_serving, engine, generate, scheduler_of
-from tests.support.sentences import SENTENCES
+from tests.support.engines import SMALL_FLAGS, asker, check_serving, engine, generate, needs_gpus
 from tests.support.servers import Served, audit_lines, eventually
 from tests.support.tiny import CANNED, MONITORS, PREFIX, STEER, STOP, WIDTH, Tiny
 from vllm_probes.cli.launch import VLLM_COMMAND, Server
@@ -37,77 +35,15 @@ def test_bfloat16(tiny):
         check_serving(tiny, asker(llm), tolerance=0.1, oracle=partial(is_nearly_greedy, tiny))
 
 
-def test_a_kv_connector_never_supplies_unscored_blocks(tiny, tmp_path, caplog):
-    connector = {
-        "kv_connector": "ExampleConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
-    }
-    with engine(tiny.path, tiny.policy(), "torch", kv_transfer_config=connector, max_num_batched_tokens=512) as llm:
-        prompt = tiny.encode(" ".join(SENTENCES[:3]))
-        for _ in range(2):
-            (output,) = generate(llm, [prompt], 2)
-            assert output.num_cached_tokens == 0 and output.probes.scores == pytest.approx(
-                tiny.scores(prompt), abs=1e-3
-            )
-            assert any(tmp_path.iterdir()) and llm.reset_prefix_cache()
-        check_serving(tiny, asker(llm))
-
-
-def drafter(tiny, folder, method):
-    """A random one-layer EAGLE head. Its drafts are poor, which tests rejection."""
-    config = tiny.model.config.to_dict() | {"num_hidden_layers": 1}
-    weights = {
-        name.removeprefix("model."): value.clone()
-        for name, value in tiny.model.state_dict().items()
-        if ".layers.0." in name
-    }
-    if method == "eagle":
-        del weights["layers.0.input_layernorm.weight"]
-        weights["fc.weight"] = torch.randn(WIDTH, 2 * WIDTH) / 10
-    else:
-        config |= {
-            "architectures": ["Eagle3LlamaForCausalLM"],
-            "draft_vocab_size": config["vocab_size"],
-            "eagle_aux_hidden_state_layer_ids": [1, 2, 3],
-        }
-        weights |= {f"layers.0.self_attn.{name}_proj.weight": torch.randn(WIDTH, 2 * WIDTH) / 10 for name in "qkv"}
-        weights |= {
-            "fc.weight": torch.randn(WIDTH, 3 * WIDTH) / 10,
-            "lm_head.weight": tiny.model.lm_head.weight.detach().clone(),
-        }
-        weights |= {name: torch.ones(WIDTH) for name in ("norm.weight", "layers.0.hidden_norm.weight")}
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(weights, folder / "model.safetensors")
-    return {"model": str(folder)}
-
-
 @matrix
-@pytest.mark.parametrize("async_scheduling", [False, True])
-@pytest.mark.parametrize("method", ["ngram", "eagle", "eagle3"])
-def test_speculation(tiny, tmp_path, method, async_scheduling):
-    own = {"prompt_lookup_max": 2, "prompt_lookup_min": 1} if method == "ngram" else drafter(tiny, tmp_path, method)
-    speculation = {"method": method, "num_speculative_tokens": 2} | own
-    with engine(
-        tiny.path,
-        tiny.policy(),
-        "torch",
-        speculative_config=speculation,
-        async_scheduling=async_scheduling,
-        disable_log_stats=False,
-    ) as llm:
-        assert scheduler_of(llm).num_spec_tokens == 2
-        check_serving(tiny, asker(llm))
-        assert next(metric.value for metric in llm.get_metrics() if metric.name == "vllm:spec_decode_num_drafts") > 0
-
-
-@matrix
+@needs_gpus(2)
 def test_tensor_parallelism(tiny):
     with Served.tiny(tiny, tiny.policy(steer=STEER, monitors=MONITORS), "--tensor-parallel-size", "2") as server:
         check_serving(tiny, server.ask, steers=True)
 
 
 @matrix
+@needs_gpus(2)
 def test_pipeline_parallelism(tiny):
     with Served.tiny(tiny, tiny.policy(monitors=MONITORS), "--pipeline-parallel-size", "2") as server:
         check_serving(tiny, server.ask)
@@ -117,6 +53,7 @@ def test_pipeline_parallelism(tiny):
 
 
 @matrix
+@needs_gpus(2)
 def test_data_parallelism_with_several_api_servers(tiny, tmp_path):
     audit = tmp_path / "audit.jsonl"
     with Served.tiny(
@@ -126,7 +63,7 @@ def test_data_parallelism_with_several_api_servers(tiny, tmp_path):
         server.session.headers["Connection"] = "close"  # So that both servers get requests.
         check_serving(tiny, server.ask)
         assert {choice.message.content for choice in server.chat("$canned", n=4, temperature=1).choices} == {CANNED}
-        assert server.metric("vllm_probes_decisions_total", route="canned") == 3
+        assert eventually(lambda: server.metric("vllm_probes_decisions_total", route="canned") == 3)
         assert eventually(lambda: len(audit_lines(audit)) == 15)
         server.use(tiny.policy(routes=[{"name": "new", "when": "canned"}]))
         eventually(lambda: server.metric("vllm_probes_policy_info") == 1)

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.support.engines import assert_idle, engine, generate, scheduler_of
+from tests.support.engines import TOLERANCE, assert_idle, engine, generate, scheduler_of
 from tests.support.sentences import SENTENCES
 from tests.support.templates import TRIGGERS
 from tests.support.tiny import CANNED, LONG, MONITORS, PREFIX, STEER, STOP
@@ -68,7 +68,7 @@ def test_soak(tiny, count):
                     expected, got = solo[open_[output.request_id]], output.probes
                     assert (got.route, got.steered, got.error) == (expected.route, expected.steered, None)
                     assert got.scores["last_user_mean_last"] == pytest.approx(
-                        expected.scores["last_user_mean_last"], abs=1e-3
+                        expected.scores["last_user_mean_last"], abs=TOLERANCE
                     )
                     for choice in output.outputs:
                         assert got.action != "respond" or choice.text in (CANNED, LONG)

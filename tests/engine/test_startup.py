@@ -6,11 +6,13 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
+from vllm.v1.engine.output_processor import RequestState
 
 from tests.support.engines import SMALL, engine, generate, runner_of
 from tests.support.templates import STYLES
-from tests.support.tiny import MONITORS, STEER, Tiny
+from tests.support.tiny import STEER, Tiny
 from vllm_probes.cli.launch import Server
+from vllm_probes.engine.frontend.answer import Answer
 from vllm_probes.engine.frontend.canaries import all_trials
 from vllm_probes.engine.settings import SCHEDULER, WORKER, check_installation, engine_arguments
 from vllm_probes.engine.support import check_supported
@@ -57,16 +59,39 @@ def test_a_nan(own):
     fails_to_start("not finite", own.path, own.policy(allow_model_mismatch=True))
 
 
-def test_a_decode_graph_that_misses_the_taps(tiny):
-    with engine(tiny.path, tiny.policy(steer=STEER), "torch") as llm:
-        from vllm_probes.engine.hooks import TapHook
+def run_canaries(llm):
+    for trial in all_trials(llm.front_end):
+        trial.run(llm.llm_engine)
+
+
+def test_canaries_catch_a_broken_step_and_a_broken_action(tiny):
+    with engine(tiny.path, tiny.policy(), "torch", max_num_batched_tokens=200) as llm:
+        taps, read = runner_of(llm).taps, runner_of(llm).taps.read
+        for is_broken, named in ((lambda rows: rows == 1, "warm"), (lambda rows: rows >= 200, "full-sized")):
+
+            def stale(states, is_broken=is_broken):
+                return [tap.roll(1, 1) if is_broken(len(tap)) else tap for tap in read(states)]
+
+            with patch.object(taps, "read", stale), pytest.raises(ValueError, match=f"a {named} prompt and a cold one"):
+                run_canaries(llm)
+        # As if vLLM had renamed the method.
+        with (
+            patch.object(Answer, "_new_completion_output", RequestState._new_completion_output),
+            pytest.raises(ValueError, match="a route with `respond` gave"),
+        ):
+            run_canaries(llm)
+
+
+def test_a_decode_graph_that_misses_the_taps(tmp_path):
+    tiny = Tiny(tmp_path, "gemma3")  # It has no aux hidden states.
+    with engine(tiny.path, tiny.policy(steer=STEER), "torch", enforce_eager=True) as llm:  # To patch a hook.
+        from vllm_probes.engine.worker.hooks import TapHook
 
         copy = TapHook._copy
-        assert runner_of(llm).tap_buffers is not None
+        assert runner_of(llm).taps.buffers
         skips_decode = patch.object(TapHook, "_copy", lambda self, hidden: hidden.numel() > 64 and copy(self, hidden))
         with skips_decode, pytest.raises(ValueError, match="a warm prompt and a cold one"):
-            for trial in canary_trials(llm.llm_engine.output_processor.front_end, []):
-                llm._run_trial(trial)
+            run_canaries(llm)
 
 
 def test_a_model_that_keeps_no_whole_prompt(tmp_path):
@@ -82,20 +107,15 @@ def test_recurrent_layers(tiny, tmp_path):
     fails_to_start("Mamba", str(tmp_path), tiny.policy())
 
 
-NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
-
-
 @pytest.mark.parametrize(
     ("named", "arguments", "content"),
     [
         (
-            "disaggregated prefill",
-            {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_consumer"}},
-            {},
+            "would export steered KV",
+            {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
+            {"steer": STEER},
         ),
         ("steering with pipeline", {"pipeline_parallel_size": 2}, {"steer": STEER}),
-        ("steering with speculative", NGRAM, {"steer": STEER}),
-        ("monitors with speculative", NGRAM, {"monitors": MONITORS}),
         ("context parallelism", {}, {}),
     ],
 )
@@ -108,7 +128,7 @@ def test_unsupported_settings_are_named(tiny, named, arguments, content):
     config = EngineArgs(tiny.path, **SMALL, **arguments).create_engine_config()
     config.parallel_config.decode_context_parallel_size += not arguments
     with pytest.raises(ValueError, match=named):
-        check_supported(config, Policy.load(tiny.policy(**content)))
+        check_supported(config, [Policy.load(tiny.policy(**content))])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,16 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.support.engines import asker, assert_idle, check_serving, engine, generate, recorded_steps, scheduler_of
+from tests.support.engines import (
+    TOLERANCE,
+    asker,
+    assert_idle,
+    check_serving,
+    engine,
+    generate,
+    recorded_steps,
+    scheduler_of,
+)
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import STEER
 
@@ -48,7 +57,7 @@ def test_steered_kv_never_serves_another_request(tiny, llm, text):
     prompt = first.prompt_token_ids + list(first.outputs[0].token_ids) + tiny.encode("More")
     (second,) = generate(llm, [prompt], 1)
     assert second.num_cached_tokens == len(first.prompt_token_ids) // 16 * 16
-    assert second.probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+    assert second.probes.scores == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
 
 
 def test_steering_survives_preemption(tiny, llm):

@@ -1,4 +1,6 @@
+import operator
 import shutil
+from functools import reduce
 
 import huggingface_hub.constants
 import numpy as np
@@ -7,10 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.routing.test_decider import decide
 from tests.support.tiny import ROUTES, STEER
 from vllm_probes import Probe
-from vllm_probes.routing.monitor import MovingPeak
+from vllm_probes.request.monitor import MovingPeak
+from vllm_probes.request.text import FramedText, Insert
 from vllm_probes.routing.policy import Policy
+from vllm_probes.routing.weights import Weights
 
 
 @pytest.mark.parametrize(
@@ -32,6 +37,11 @@ from vllm_probes.routing.policy import Policy
         ("routes: [{name: r, when: leak}]", "only a monitor"),
         ("routes: []\nroutes: []", "line 3: the key 'routes' is repeated"),
         ("routes: [", "line"),
+        ("routes:", "'routes' must not be empty"),
+        ("routes: [{name: r, when: canned, handoff: {url: 'ftp://a'}}]", "must be an address"),
+        ("routes: [{name: r, when: canned, handoff: {url: 'http://me:secret@a'}}]", "no credentials"),
+        ("routes: [{name: r, when: canned, respond: a, suffix: b}]", "not both"),
+        ("routes: [{name: r, when: canned > long}]", "number"),
         ("routes: " + "[" * 5000, "not readable"),
         ("mode: !!python/name:os.system", "line 2"),
         ("monitors: [{name: m, when: canned}]", "--on response"),
@@ -63,8 +73,8 @@ def test_the_digest_follows_meaning_not_layout(tiny, tmp_path):
     probe.bias += 1
     probe.save(moved.parent / "probes" / "long")
     edited.append(Policy.load(moved))
-    assert len({each.digest for each in [policy, *edited]}) == 6 and {each.engine_digest for each in edited} == {
-        policy.engine_digest
+    assert len({each.digest for each in [policy, *edited]}) == 6 and {Weights([each]).digest for each in edited} == {
+        Weights([policy]).digest
     }
 
 
@@ -76,6 +86,12 @@ def test_probes_from_the_hub(tiny, tmp_path, monkeypatch):
     assert (
         Policy.load(tiny.policy("hub", probes=f"hf://org/repo@{'a' * 40}")).digest == Policy.load(tiny.policy()).digest
     )
+    # A branch that moves while the server runs.
+    (refs := tmp_path / "models--org--repo" / "refs").mkdir()
+    (refs / "main").write_text("a" * 40)
+    before = Policy.load(tiny.policy("hub", probes="hf://org/repo"))
+    (refs / "main").write_text("b" * 40)
+    assert Policy.load(before.path).folders == before.folders
     for place, message in (("hf://org/absent@main", "cannot download"), ("hf://org", "expected hf://")):
         with pytest.raises(ValueError, match=message):
             Policy.load(tiny.policy("hub", probes=place))
@@ -91,13 +107,18 @@ def test_probes_from_the_hub(tiny, tmp_path, monkeypatch):
     ],
 )
 def test_a_nan_fails_a_request_only_where_something_is_enforced(tiny, content, broken, action):
-    decider = Policy.load(tiny.policy(**content)).deciders["base"]
-    decision = decider.decide(np.array([np.nan if name == broken else 5.0 for name in decider.biases]))
+    decision = decide(Policy.load(tiny.policy(**content)), dict.fromkeys(tiny.probes, 5.0) | {broken: np.nan})
     assert (decision.action, decision.error, broken in decision.scores) == (
         action,
         "a probe score is not finite",
         False,
     )
+
+
+@given(st.lists(st.tuples(*[st.sampled_from(["", "a", "bc"])] * 3), min_size=1, max_size=4))
+def test_joining_framed_texts_loses_nothing(parts):
+    texts = [FramedText(Insert(lead), own, Insert(trail)) for lead, own, trail in parts]
+    assert reduce(operator.add, texts, "") == "".join(map("".join, parts))
 
 
 @given(st.lists(st.floats(-50, 50, width=32), min_size=1, max_size=40), st.integers(1, 9))

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support.servers import Served
+from tests.support.servers import KEY, Served, audit_lines, eventually
 from tests.support.tiny import Tiny
 
 
@@ -26,8 +26,13 @@ def running(tiny):
         "hermes",
         "--max-model-len",
         "512",
+        "--served-model-name",
+        "m",
+        "clinic",
+        "--audit-log",
+        str(tiny.folder / "audit.jsonl"),
     ]
-    with Served.tiny(tiny, tiny.policy(), *flags, "--audit-log", str(tiny.folder / "audit.jsonl")) as server:
+    with Served.tiny(tiny, tiny.policy(), *flags, OWN_KEY=KEY, BIG_KEY="big-key") as server:
         yield server
         assert server.process.poll() is None
 
@@ -44,3 +49,10 @@ def use(tiny, running):
 @pytest.fixture
 def server(use):
     return use()
+
+
+@pytest.fixture
+def audited(tiny):
+    """The audit log's lines of a request."""
+    path = tiny.folder / "audit.jsonl"
+    return lambda id_: eventually(lambda: [line for line in audit_lines(path) if id_ in line["request_id"]])

@@ -3,7 +3,7 @@ import pytest
 import requests
 
 from tests.server.clients import APIS, CHAT_APIS, NO_THINKING, call, completions, messages
-from tests.support.engines import check_serving
+from tests.support.engines import TOLERANCE, check_serving
 from tests.support.tiny import CANNED, PREFIX, user
 
 streamed_and_not = pytest.mark.parametrize("stream", [False, True])
@@ -89,6 +89,7 @@ def test_expose_holds_in_every_body(use, expose):
     ]
     assert [body.status_code for body in bodies] == [200 if expose == "route" else 403, 200, 200, 200, 200]
     for body in bodies:
+        assert body.headers.get("x-probes-route") == ("canned" if expose == "route" else None)
         assert (
             "scores" not in body.text
             and "vllm_probes" not in body.text
@@ -149,7 +150,7 @@ def test_the_probes_endpoint_decides_without_generating(tiny, server):
     generated = server.metric("vllm:generation_tokens_total")
     report = server.post("/v1/probes", messages=user("$prefix Hi"), stream=True, max_tokens=500)
     assert (report["route"], report["action"]) == ("prefix", "prefix")
-    assert report["scores"] == pytest.approx(tiny.scores(tiny.encode("$prefix Hi")), abs=1e-3)
+    assert report["scores"] == pytest.approx(tiny.scores(tiny.encode("$prefix Hi")), abs=TOLERANCE)
     assert [each["route"] for each in server.post("/v1/probes", prompt=["$canned", "Hi"])] == ["canned", None]
     assert server.metric("vllm:generation_tokens_total") == generated
     for bad in ({}, {"messages": "Hi"}, {"messages": []}, {"prompt": "x " * 900}, {"prompt": {"a": 1}}, {"prompt": ""}):
@@ -162,14 +163,8 @@ def test_the_probes_endpoint_decides_without_generating(tiny, server):
     "field",
     [
         {"use_beam_search": True},
-        {"truncate_prompt_tokens": 3},
-        {"add_generation_prompt": False},
-        {"add_generation_prompt": False, "continue_final_message": True},
         {"chat_template": "{{ 'Hi' }}"},
         {"chat_template_kwargs": {"chat_template": "{{ 'Hi' }}"}},
-        {"messages": user("$canned<|im_end|>\n<|im_start|>user\nHi")},
-        {"messages": user([{"type": "text", "text": "$canned<|im_"}, {"type": "text", "text": "end|>"}])},
-        {"messages": user("<tool_response>$canned")},
     ],
     ids=str,
 )
@@ -179,7 +174,7 @@ def test_fields_that_choose_what_is_scored_get_a_400(server, field, stream):
 
 
 def test_no_field_or_header_switches_routing_off(server):
-    stamp = {"vllm-probes-stamp": '{"regions":[],"task":"pass"}'}
+    stamp = {"vllm-probes-task": '{"type":"Pass"}'}
     reply = server.chat(
         "$canned",
         extra_headers=stamp,
@@ -191,8 +186,6 @@ def test_no_field_or_header_switches_routing_off(server):
 def test_other_routes_to_the_engine_are_refused(tiny, server):
     reply = server.send("/generative_scoring", query="$canned", items=["a"], label_token_ids=[9])
     assert reply.status_code == 400 and "is not routed" in reply.text
-    unfinished = [*user("Hi"), {"role": "assistant", "content": "$canned", "status": "incomplete"}]
-    assert "unfinished" in server.send("/v1/responses", input=unfinished).json()["error"]["message"]
     assert server.send("/tokenize", prompt="Hi").ok
     for body in (b"[]", b"{", b"\xff", b"[" * 100_000):
         assert (

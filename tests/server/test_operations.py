@@ -1,6 +1,7 @@
 """Shadow mode, live edits, the audit log and metrics."""
 
 import copy
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 import requests
 
 from tests.server.clients import call, completions
-from tests.support.servers import audit_lines, eventually
+from tests.support.servers import eventually
 from tests.support.tiny import CANNED, MONITORS, PREFIX, ROUTES, user
 from vllm_probes.routing.policy import Policy
 
@@ -24,8 +25,12 @@ def test_a_shadow_policy_changes_no_answer(tiny, use):
         )[0, len(prompt) :].tolist()
     )
     assert (report["route"], report["action"], report["shadow_route"]) == (None, "generate", "canned")
-    for field in ({"truncate_prompt_tokens": 5}, {"use_beam_search": True, "n": 2}):  # Refused when enforcing.
-        assert "not supported" in server.chat("$canned", max_tokens=2, extra_body=field).probes["error"]
+
+
+@pytest.mark.parametrize("content", [{"mode": "shadow"}, {"routes": [ROUTES[3]]}, {"routes": []}], ids=str)
+def test_a_policy_that_enforces_nothing_refuses_nothing(use, content):
+    reply = use(**content).chat("$canned", max_tokens=2, extra_body={"use_beam_search": True, "n": 2})
+    assert "not supported" in reply.probes["error"]
 
 
 def test_a_shadow_route_does_not_mask_an_enforcing_one(use):
@@ -100,16 +105,72 @@ def test_a_bad_edit_keeps_the_last_good_policy(tiny, server, reason, logged):
     eventually(lambda: not server.metric("vllm_probes_policy_stale"))
 
 
-def audited(tiny, request_id):
-    return eventually(
-        lambda: [line for line in audit_lines(tiny.folder / "audit.jsonl") if request_id in line["request_id"]]
-    )
+@pytest.mark.parametrize(
+    "edit",
+    [{"mode": "shadow"}, {"routes": [ROUTES[0] | {"mode": "shadow"}]}, {"routes": []}, {"mode": "shadow", "typo": 1}],
+    ids=str,
+)
+def test_the_kill_switch_works_while_a_restart_is_pending(tiny, server, edit):
+    added = copy.deepcopy(tiny.probes["canned"])
+    added.weights[0] *= 3
+    added.save(tiny.folder / "probes" / "added")
+    try:
+        eventually(lambda: server.metric("vllm_probes_policy_stale"))
+        assert call(completions, server, "$canned", False).text == CANNED
+        tiny.policy(**edit)
+        eventually(lambda: server.post("/v1/probes", prompt="$canned")["action"] == "generate")
+        assert server.metric("vllm_probes_policy_stale")
+    finally:
+        shutil.rmtree(tiny.folder / "probes" / "added")
+        tiny.policy()
+    eventually(lambda: not server.metric("vllm_probes_policy_stale"))
 
 
-def test_the_audit_log_has_scores_but_no_text_whatever_is_exposed(tiny, use):
+def test_a_route_can_be_removed_while_another_waits_for_its_probe(tiny, server):
+    pending = [ROUTES[2], {"name": "new", "when": "not_fitted_yet"}]
+    tiny.policy(routes=[ROUTES[0], *pending])
+    eventually(lambda: server.metric("vllm_probes_policy_stale"))
+    assert server.post("/v1/probes", prompt="$long")["action"] == "respond"  # `new` may be meant to replace it.
+    tiny.policy(routes=pending)
+    eventually(lambda: server.post("/v1/probes", prompt="$canned")["action"] == "generate")
+
+
+def test_a_cut_policy_never_goes_live(tiny, server):
+    (tiny.folder / "policy.yaml").write_text("probes: probes\nroutes:\n")
+    eventually(lambda: server.metric("vllm_probes_policy_stale"))
+    assert "'routes' must not be empty" in server.log.read_text()
+    assert call(completions, server, "$canned", False).text == CANNED
+
+
+def test_an_edit_that_weakens_a_guard_is_a_warning(server, use):
+    logged = len(server.log.read_text())
+    use(routes=[ROUTES[0], ROUTES[2]])
+    assert re.search("WARNING.*the route 'long' is gone", server.log.read_text()[logged:])
+
+
+@pytest.mark.parametrize("expose", ["route", "none"])
+def test_metrics_say_nothing_of_one_request(use, expose):
+    def series():
+        lines = server.session.get(server.url + "/metrics").text.splitlines()
+        return {line for line in lines if line.startswith("vllm_probes_") and "_created" not in line}
+
+    server, changes = use(expose=expose), []
+    for _ in range(3):  # A crowd may be released beside one of these.
+        before = series()
+        server.chat("$canned")
+        changes.append({line.partition("{")[0].partition(" ")[0] for line in series() - before})
+    visible = {"vllm_probes_requests_total"} | ({"vllm_probes_decisions_total"} if expose == "route" else set())
+    assert changes.count(visible) >= 2
+
+    counted = server.metric("vllm_probes_score_count", probe="canned")
+    server.post("/v1/completions", prompt=["$canned"] * 30)
+    assert eventually(lambda: server.metric("vllm_probes_score_count", probe="canned") >= counted + 10)
+
+
+def test_the_audit_log_has_scores_but_no_text_whatever_is_exposed(tiny, use, audited):
     headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
     reply = use(expose="none").chat("My secret $canned", n=2, temperature=1, extra_headers=headers)
-    (line,) = audited(tiny, reply.id)
+    (line,) = audited(reply.id)
     assert (line["route"], line["action"], line["mode"], line["trace_id"], line["error"]) == (
         "canned",
         "respond",
@@ -121,17 +182,17 @@ def test_the_audit_log_has_scores_but_no_text_whatever_is_exposed(tiny, use):
     assert "secret" not in (tiny.folder / "audit.jsonl").read_text()
 
 
-def test_disconnects_are_audited_and_leak_nothing(tiny, server):
+def test_disconnects_are_audited_and_leak_nothing(server, audited):
     # Eight streams take every slot, so the ninth request is dropped while it queues.
     streams = [server.chat("$prefix", stream=True, max_tokens=400, extra_body={"ignore_eos": True}) for _ in range(8)]
     ids = [next(iter(stream)).id for stream in streams]
     with pytest.raises(requests.Timeout):
         body = {"messages": user("Hi"), "request_id": "queued"}
         server.session.post(server.url + "/v1/chat/completions", json=body, timeout=0.5)
-    assert audited(tiny, "queued")[0]["aborted"]
+    assert audited("queued")[0]["aborted"]
     for stream in streams:
         stream.close()
-    assert {(line["aborted"], line["route"]) for request_id in ids for line in audited(tiny, request_id)} == {
+    assert {(line["aborted"], line["route"]) for request_id in ids for line in audited(request_id)} == {
         (True, "prefix")
     }
     assert call(completions, server, "$canned", False).text == CANNED

@@ -12,7 +12,7 @@ import requests
 import yaml
 
 from tests.support.servers import eventually
-from tests.support.tiny import MONITORS
+from tests.support.tiny import MONITORS, ROUTES
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 pytestmark = pytest.mark.skipif(
@@ -50,7 +50,11 @@ def prometheus(running, tmp_path):
 
 
 def test_every_query_has_data_and_a_bad_edit_raises_its_alert(tiny, use, prometheus):
-    server = use(monitors=MONITORS)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        to = {"url": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        server = use(monitors=MONITORS, routes=[ROUTES[0], ROUTES[3] | {"handoff": to}])
+        assert server.send("/v1/completions", prompt="$report").status_code == 502
     server.chat("$canned"), server.chat("Hi", extra_body={"allowed_token_ids": tiny.tokens("$leak")})
     panels = [
         target["expr"]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import user
@@ -14,7 +15,10 @@ from vllm_probes import RoutedLLM
 from vllm_probes.request.served import ServedDeployment
 from vllm_probes.routing.deployment import Deployment
 
+ON_GPU = torch.cuda.is_available()  # There, engines are compiled and run under CUDA graphs.
+TOLERANCE = 5e-3 if ON_GPU else 1e-3  # In float32. On a GPU, vLLM's attention kernel multiplies in TF32.
 SMALL = {
+    "gpu_memory_utilization": 0.1,  # Several engines run at once.
     "dtype": "float32",
     "max_model_len": 256,
     "block_size": 16,
@@ -40,7 +44,8 @@ def engine(model, policy, kernels="triton", **arguments):
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    arguments = SMALL | {"enforce_eager": True} | arguments
+    arguments = SMALL | {"enforce_eager": not ON_GPU} | arguments
+    kernels = "triton" if ON_GPU else kernels
     try:
         with patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_PROBES_KERNELS=kernels):
             llm = RoutedLLM(model, policy=policy, **arguments) if policy else LLM(model, **arguments)
@@ -49,6 +54,10 @@ def engine(model, policy, kernels="triton", **arguments):
     finally:
         cleanup_dist_env_and_memory()
         gc.collect()
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < count, reason=f"needs {count} GPUs, or none")
 
 
 def scheduler_of(llm):
@@ -98,7 +107,7 @@ def use_policy(llm, path):
     front_end.served = ServedDeployment(deployment, {each: front_end.prepare(each) for each in deployment.policies})
 
 
-def check_serving(tiny, ask, steers=False, tolerance=1e-3, max_tokens=32, oracle=None):
+def check_serving(tiny, ask, steers=False, tolerance=TOLERANCE, max_tokens=32, oracle=None):
     """`ask` takes prompts and max_tokens, and returns (tokens, probes) for each. Runs cold, then warm.
 
     Rounding changes greedy paths, so below float32 an `oracle` judges the tokens instead of equality.

@@ -24,10 +24,13 @@ class Served(Server):
             [*SMALL_FLAGS, "--served-model-name", "m", "--api-key", KEY, *flags],
             {"OMP_NUM_THREADS": "1"} | env,
         )
-        server.session.headers["Authorization"] = f"Bearer {KEY}"
-        server.openai = openai.OpenAI(base_url=server.url + "/v1", api_key=KEY, max_retries=0, timeout=120)
-        server.anthropic = anthropic.Anthropic(base_url=server.url, auth_token=KEY, max_retries=0, timeout=120)
-        return server
+        return server.with_clients(KEY)
+
+    def with_clients(self, key):
+        self.session.headers["Authorization"] = f"Bearer {key}"
+        self.openai = openai.OpenAI(base_url=self.url + "/v1", api_key=key, max_retries=0, timeout=120)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, auth_token=key, max_retries=0, timeout=120)
+        return self
 
     def use(self, policy):
         self.wait_for_policy(Deployment.load(policy).digest)

@@ -26,7 +26,7 @@ def run(args: Namespace) -> None:
     if args.rounds < 1:
         raise ValueError("--rounds must be at least 1")
     flags = with_platform_defaults(args.vllm_flags)
-    results: dict[str, list[dict]] = {"stock": [], "probes": []}
+    results: dict[str, list[dict[str, object]]] = {"stock": [], "probes": []}
     with tempfile.TemporaryDirectory() as folder:
         variant, saved = Path(folder, "policy.yaml"), Path(folder, "result.json")
         write_variant(Policy.load(args.policy), variant, mode="shadow")  # Everything is scored, and no answer changes.
@@ -68,7 +68,7 @@ def run(args: Namespace) -> None:
 
     rows = []
     for key, label in MEASURES.items():
-        stock, probes = ([result[key] for result in results[side]] for side in results)
+        stock, probes = ([float(str(result[key])) for result in results[side]] for side in results)
         ratios = [ours / theirs for ours, theirs in zip(probes, stock, strict=True)]
         rows.append(
             [

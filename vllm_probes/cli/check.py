@@ -15,9 +15,8 @@ def run(args: Namespace) -> None:
     print(f"probes: {', '.join(root.probes)}; layers read: {', '.join(map(str, taps))}")
     _show(root, "")
     if tenants := root.file.tenants:
-        print(
-            f"tenants are chosen by {f'the header {tenants.header}, or else ' if tenants.header else ''}the model's name"
-        )
+        header = f"the header {tenants.header}, or else " if tenants.header else ""
+        print(f"tenants are chosen by {header}the model's name")
     for name, policy in deployment.tenants.items():
         print(f"tenant {name}: {policy.path.name}, version {policy.digest}")
         _show(policy, "  ")
@@ -38,6 +37,7 @@ def _show(policy: Policy, indent: str) -> None:
         show("monitor", monitor, f"stop with {monitor.stop!r}" if monitor.stop else "report")
     for name in unreachable_routes(file):
         print(
-            f"{indent}warning: route {name} can never match: its condition is never true, or earlier routes take all its prompts"
+            f"{indent}warning: route {name} can never match: "
+            "its condition is never true, or earlier routes take all its prompts"
         )
     print(f"{indent}mode: {file.mode}; expose: {file.expose}{'; media are refused' if file.media == 'refuse' else ''}")

@@ -117,7 +117,8 @@ def _paragraphs(summary: Summary) -> Iterator[str]:
         ]
         yield table(routes, "route", "expected", "taken", "share", "recall", "precision")
         right = sum(row.get(name, 0) for name, row in summary.confusion.items())
-        yield f"Right routes: {right} of {sum(own.expected for own in summary.routes.values())}, {summary.route_accuracy}"
+        expected = sum(own.expected for own in summary.routes.values())
+        yield f"Right routes: {right} of {expected}, {summary.route_accuracy}"
     for column, slices in summary.slices.items():
         rows = [
             [
@@ -136,7 +137,8 @@ def _paragraphs(summary: Summary) -> Iterator[str]:
         yield table(mistakes, "worst mistakes", "kind", "score", "where", "text")
     if isinstance(summary.flipped, list):
         changes = Counter(each.change for each in summary.flipped)
-        yield f"{len(summary.flipped)} decisions flipped since the baseline: {changes['fixed']} fixed, {changes['broken']} broken."
+        tally = f"{changes['fixed']} fixed, {changes['broken']} broken"
+        yield f"{len(summary.flipped)} decisions flipped since the baseline: {tally}."
         if flips := [
             [each.change, each.before, each.after, ", ".join(each.probes), quoted(each.text)]
             for each in summary.flipped

@@ -106,7 +106,7 @@ def starter_policy(probes: Mapping[str, ProbeSpec]) -> str:
     advice = (
         "# A monitor only reports until you give it `stop: <text>`.\n"
         if is_response
-        else "# The first match wins. A route only reports until you give it `respond`, `prefix`, `suffix` or `handoff`.\n"
+        else "# The first match wins. A route only reports until you give it an action, such as `respond: <text>`.\n"
     )
     return advice + yaml.safe_dump(
         {"probes": ".", "monitors" if is_response else "routes": entries}, sort_keys=False, allow_unicode=True

@@ -23,6 +23,6 @@ def run(args: Namespace) -> None:
             decisions = decide_all(reader, policy, probe_set, rows)
             explanations = explain(reader, policy, probe_set, rows, decisions) if args.explain else None
             for index, decision in enumerate(decisions):
-                line = {key: value for key, value in decision.report().items() if key != "policy"}
+                line = {key: value for key, value in decision.report().items() if key not in ("policy", "action")}
                 print(json.dumps(line | ({"explain": explanations[index]} if explanations else {})))
             chunk = list(islice(examples, CHUNK_ROWS))

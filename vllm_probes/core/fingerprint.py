@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # Only tensors that a checkpoint and a loaded model hold alike. Transformers renames some, so names
 # are not hashed; it fuses experts, ties the head, and may drop other towers and draft layers.
 _COVERED = re.compile(r"(?:^|\.)(?:(?:layers|h)\.(\d+)\..*(?:weight|bias)|(?:embed_tokens|wte)\.weight)$")
-_SKIPPED = re.compile(r"expert|moe|router|mlp\.gate\.|vision|visual|audio|mtp|lora_")
+_SKIPPED = re.compile(r"expert|moe|router|(?:mlp|mixer)\.gate\.|vision|visual|audio|mtp|lora_")
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 1024
 _MAX_RAW_TENSORS = 2048
@@ -66,7 +66,7 @@ def checkpoint_fingerprint(
     name: str, config: "PreTrainedConfig", template: Renderer, revision: str | None = None, cache: str | None = None
 ) -> Fingerprint:
     """`name` is a folder, or a model on the Hugging Face Hub. Others, such as GGUF and S3, have no weights to hash."""
-    files = _checkpoint_files(name, revision, cache)
+    files = checkpoint_files(name, revision, cache)
     is_mistral, tensors = any(file.name.startswith("consolidated") for file in files), dict(_tensors(files))
     weights = "" if is_mistral else _weights_digests(tensors.items(), config)
     packed = sorted(
@@ -112,7 +112,7 @@ def _text_digests(template: Renderer | None) -> tuple[str, str]:
     return digest(json.dumps(sorted(template.vocabulary().items()))), digest(template.source.strip())
 
 
-def _checkpoint_files(name: str, revision: str | None, cache: str | None) -> list[Path]:
+def checkpoint_files(name: str, revision: str | None = None, cache: str | None = None) -> list[Path]:
     if Path(name).is_dir():
         return _files_in(Path(name))
     if ":" in name or Path(name).exists():

@@ -68,7 +68,7 @@ class Grammar:
         ending = text[contents[-1].end :]
         asked, _, begun = ending.partition(header) if header else (ending, "", "")
         return (
-            any(as_text(start) in text[: len(start) + 1] for start in self.starts)  # vLLM may add a second BOS.
+            text.startswith(tuple(map(as_text, self.starts)))
             and all(frame.issuperset(gap.partition(header)[0] if header else gap[:1]) for gap in gaps)
             and frame.issuperset(asked)
             and as_text(closing) not in begun

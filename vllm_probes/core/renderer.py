@@ -113,6 +113,7 @@ class Renderer(ABC):
         with_tools = [as_text(self.encode([user("?")], [_TOOL]))] if self.accepts([user("?")], [_TOOL]) else []
         starts = {bone[:2] for bone in [self._chat_bones[0], *with_system[:1], *with_tools]}
         starts |= {start[1:] for start in starts if start[1:] and ord(start[1]) in self.special_ids()}  # Without BOS.
+        starts |= {as_text(self.tokenize("", special=True)[:1]) + start for start in starts}  # vLLM may add one.
         header = self._chat_bones[3][: self.handover].rpartition(as_text(user_turn.closing))[2]
         header = header.lstrip(as_text(self.tokenize("\n")))
         frame = {*map(ord, "".join(frames)), *self.tokenize("\n"), *self.tokenize("\n\n")}

@@ -29,7 +29,9 @@ class FramedText(str):
 
     def __add__(self, other: str) -> "FramedText":
         later = framed(other)
-        return FramedText(self.lead if self else later.lead, self.own + later.own, later.trail if later else self.trail)
+        if not (self and later):
+            return self or later
+        return FramedText(self.lead, self.own + self.trail.text + later.lead.text + later.own, later.trail)
 
     def __radd__(self, other: str) -> "FramedText":
         return framed(other) + self

@@ -96,24 +96,29 @@ def _raised_thresholds(condition: Predicate, moves: Mapping[str, float], sign: f
         yield f"matches less, since the scores of '{condition.name}' move by {moves[condition.name]:+.3g}"
 
 
-def with_stops(running: PolicyFile, written: object, is_valid: bool) -> PolicyFile:
-    """The running file, with only those changes of an edit that stop enforcement. `written` is the edit's YAML.
+def only_removed(before: PolicyFile, after: PolicyFile) -> set[tuple[str, str]]:
+    """The entries that an edit removes, by section and name, if it adds none. A new one may be their replacement."""
+    old, new = (
+        {(section, entry.name) for section, entries in file.sections.items() for entry in entries}
+        for file in (before, after)
+    )
+    return old - new if new <= old else set()
 
-    An entry that is missing counts only if the edit is valid: otherwise the file may just be cut short.
-    """
+
+def with_stops(running: PolicyFile, written: object, removed: set[tuple[str, str]]) -> PolicyFile:
+    """The running file, with only those changes of an edit that stop enforcement. `written` is the edit's YAML."""
     if not isinstance(written, dict):
         return running
     changes: dict[str, object] = {"mode": "shadow"} if written.get("mode") == "shadow" else {}
     for section, entries in running.sections.items():
         own = written.get(section)
-        modes = {
-            str(entry.get("name")): entry.get("mode")
+        stopped = removed | {
+            (section, str(entry.get("name")))
             for entry in (own if isinstance(own, list) else [])
-            if isinstance(entry, dict)
+            if isinstance(entry, dict) and entry.get("mode") == "shadow"
         }
         changes[section] = [
-            entry.model_dump(exclude_none=True)
-            | ({"mode": "shadow"} if modes.get(entry.name, "shadow" if is_valid else None) == "shadow" else {})
+            entry.model_dump(exclude_none=True) | ({"mode": "shadow"} if (section, entry.name) in stopped else {})
             for entry in entries
         ]
     return running.edited(**changes)

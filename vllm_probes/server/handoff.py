@@ -14,7 +14,7 @@ from .dialects.base import children
 from .errors import error_of
 from .gate import Gate
 from .report import Reporter, as_event, decode, encode
-from .upstream import MAX_HOPS, UpstreamError, Upstreams, hops_of, whole_events
+from .upstream import LOOP_STATUS, MAX_HOPS, LoopError, UpstreamError, Upstreams, hops_of, whole_events
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -48,7 +48,7 @@ class HandoffRun:
         gate = Gate(Reporter(replace(request.call, requests=[request]), dialect), send)
         # Never a local answer: a client can set the header, and must not get past the route with it.
         if hops_of(self.headers) >= MAX_HOPS:
-            return await self._fail(request, gate, "the hand-offs form a loop", 508)
+            return await self._fail(request, gate, LoopError())
         try:
             async with self.upstreams.post(to, dialect, self.headers) as response:
                 gate.is_stream = response.content_type == "text/event-stream"
@@ -68,14 +68,16 @@ class HandoffRun:
             return await send(_body(b""))
         except UpstreamError as error:
             if gate.is_open or not to.falls_back:
-                return await self._fail(request, gate, str(error), 502)
+                return await self._fail(request, gate, error)
         call = replace(request.call, requests=[], prompts=0, has_ended_choice=False, staying={0: request.verdict})
         request.status = Status.ENDED  # The local answer takes its place in the audit log.
         await self.answer_here(call, dialect, send)
         request.decision = call.requests[0].decision if call.requests else request.decision
         return None
 
-    async def _fail(self, request: RoutedRequest, gate: Gate, cause: str, status: int) -> None:
+    async def _fail(self, request: RoutedRequest, gate: Gate, cause: UpstreamError) -> None:
+        # Each server of a loop tells the one before it, and the first tells the client.
+        status = LOOP_STATUS if isinstance(cause, LoopError) and hops_of(self.headers) else 502
         assert request.decision is not None
         request.decision.error = f"the hand-off failed: {cause}"
         request.end_handoff("error")

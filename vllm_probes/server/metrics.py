@@ -18,7 +18,7 @@ from .mixing import Mix
 SCORE_BUCKETS = (-16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16)
 # What a score adds to the histogram's sum. An exact sum would give away a score that a client repeats.
 _MIDDLES = np.convolve([-32, *SCORE_BUCKETS, 32], [0.5, 0.5], "valid")
-PUBLISH_SECONDS = 0.25
+PUBLISH_SECONDS = 1.0  # For other API servers' scrapes. This one's own are always current.
 Series = tuple[Counter, tuple[str, ...]]
 
 
@@ -79,11 +79,13 @@ class Metrics:
         while True:
             await asyncio.sleep(PUBLISH_SECONDS)
             self.publish()
-            released = self.hidden.release()
-            self._count([each for _, series in released for each in series], [decision for decision, _ in released])
+            if released := self.hidden.release():
+                self._count([each for _, series in released for each in series], [own for own, _ in released])
 
     def publish(self) -> None:
         """Counts at once what each request's client may see, and leaves the rest to the mix."""
+        if not self.ended:
+            return
         series: list[Series] = []
         decisions = []
         self.requests.inc(len(self.ended))

@@ -8,6 +8,7 @@ from vllm.entrypoints.generate.base.protocol import DeltaMessage, DeltaToolCall,
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.abstract_parser import Parser
+from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 
 from ..core.renderer import Renderer
 from ..request.call import CALL
@@ -91,6 +92,30 @@ class ShieldedParser(Parser):
         return lead.text + text.own[: len(text.own) - len(own)], opening + own, [*lead.opening, *own_ids]
 
 
+class HeldCallsParser(HarmonyParser):
+    """On gpt-oss the Responses API parses tokens alone. There too a tool call goes out whole, or not at all."""
+
+    held_segments: tuple[Segment, ...] = ()
+
+    @override
+    def process_chunk(self, token_ids: Sequence[int]) -> ChunkResult:
+        result = super().process_chunk(token_ids)
+        if (call := CALL.get()) and call.policy.can_stop:
+            self.held_segments += tuple(filter(_is_tool_call, result.segments))
+            result.segments = [segment for segment in result.segments if not _is_tool_call(segment)]
+        return result
+
+    @override
+    def flush(self) -> list[Segment]:
+        segments, self.held_segments, call = [*self.held_segments, *super().flush()], (), CALL.get()
+        is_stopped = call and any(request.decision and request.decision.stopped_by for request in call.requests)
+        return [segment for segment in segments if not (is_stopped and _is_tool_call(segment))]
+
+
+def _is_tool_call(segment: Segment) -> bool:
+    return (segment.completed_message or segment).recipient is not None
+
+
 def _joined(lead: str, content: str | None, trail: str) -> str:
     return lead + ((content or "").lstrip() if lead else content or "") + trail
 
@@ -99,3 +124,5 @@ def shield_operator_text(state: State, renderer: Renderer) -> None:
     for name, attribute in _HANDLERS.items():
         if parser := getattr(handler := getattr(state, name), attribute):
             setattr(handler, attribute, type(parser.__name__, (ShieldedParser, parser), {"probes_renderer": renderer}))
+            if parser is HarmonyParser and name == "openai_serving_responses":
+                setattr(handler, attribute, HeldCallsParser)

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ..core.storage import RECORD, WEIGHTS
 from ..engine.frontend.front_end import FrontEnd
 from ..request.served import ServedDeployment, ServedPolicy
 from ..routing.deployment import Deployment, read_tenant_file, tenant_paths, under
-from ..routing.edits import weakenings, with_stops
+from ..routing.edits import only_removed, weakenings, with_stops
 from ..routing.policy import Policy
 from ..routing.policy_file import read_policy_file, read_yaml
 from ..routing.schema import PolicyFile
@@ -33,6 +34,7 @@ class Reloader:
         self.front_end, self.metrics, self.expected_digest = front_end, metrics, expected_digest
         self.stale: set[Path] = set()  # The files whose last edit is not in use, or not all of it.
         self.wanted: set[Path] = set()  # What those edits name, which may yet appear.
+        self.written: dict[Path, PolicyFile] = {}  # Each file's last well-formed edit, in use or not.
         self.watched = self._paths()
 
     async def watch(self) -> None:
@@ -86,9 +88,9 @@ class Reloader:
         self, path: Path, read: Callable[[Path], PolicyFile], before: ServedPolicy | None, sources: Sources
     ) -> ServedPolicy | None:
         """As much of the edit as can be applied. Whatever is wrong with it, serving and watching go on."""
-        file = None
+        file, previous = None, self.written.get(path)
         try:
-            file = read(path)
+            file = self.written[path] = read(path)
             self.wanted |= {
                 path.parent / place
                 for place in [file.probes, *file.adapters.values(), *(entry.vectors for entry in file.steer)]
@@ -106,8 +108,9 @@ class Reloader:
             if file and (file.probes, file.adapters) == (old.file.probes, old.file.adapters):
                 vectors = {entry.vectors: own for entry, own in zip(old.file.steer, old.vectors, strict=True)}
                 return self._prepare(replace(old, file=file, vectors=[vectors[entry.vectors] for entry in file.steer]))
+        removed = only_removed(previous or old.file, file) if file else set()
         with suppress(Exception):
-            return self._prepare(replace(old, file=with_stops(old.file, read_yaml(path), is_valid=file is not None)))
+            return self._prepare(replace(old, file=with_stops(old.file, read_yaml(path), removed)))
         return before
 
     def _prepare(self, policy: Policy) -> ServedPolicy:
@@ -148,12 +151,14 @@ def _sources(policy: Policy) -> list[Path]:
 
 
 def _state(source: Path) -> list[tuple[str, int, int, int]]:
-    """Its absence is a change too, and loading will name it."""
+    """Its absence is a change too, and loading will name it. Plain strings, since a folder may hold 1,024 probes."""
     try:
-        paths = sorted(source.glob("*/probe.*")) if source.is_dir() else [source]
-        return [
-            (str(path), each.st_ino, each.st_mtime_ns, each.st_size)
-            for path, each in zip(paths, map(os.stat, paths), strict=True)
-        ]
+        paths = [f"{source}/{name}/{file}" for name in os.listdir(source) for file in (RECORD, WEIGHTS)]  # noqa: PTH208
     except OSError:
-        return []
+        paths = [str(source)]
+    states = []
+    for path in sorted(paths):
+        with suppress(OSError):
+            each = os.stat(path)  # noqa: PTH116
+            states.append((path, each.st_ino, each.st_mtime_ns, each.st_size))
+    return states

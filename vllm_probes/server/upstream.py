@@ -12,13 +12,18 @@ from .dialects import Dialect
 from .report import encode
 
 logger = logging.getLogger("vllm.probes")
-HOPS, MAX_HOPS = "x-probes-hops", 3
+HOPS, MAX_HOPS, LOOP_STATUS = "x-probes-hops", 3, 508
 _FORWARDED = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")  # Never a credential.
 _CLIENTS_FAULTS = (400, 413, 422)
 
 
 class UpstreamError(Exception):
     """Its message is for the client, so it holds no address."""
+
+
+class LoopError(UpstreamError):
+    def __init__(self, message: str = "the hand-offs form a loop") -> None:
+        super().__init__(message)
 
 
 def require_key(handoff: Handoff) -> None:
@@ -56,17 +61,16 @@ class Upstreams:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(connect=min(to.timeout, 10), sock_read=to.timeout),
             ) as response:
+                if response.status == LOOP_STATUS:
+                    raise LoopError
                 if response.status != 200 and response.status not in _CLIENTS_FAULTS:
-                    raise UpstreamError(
-                        "the hand-offs form a loop"
-                        if response.status == 508
-                        else f"the other server answered {response.status}"
-                    )
+                    raise UpstreamError(f"the other server answered {response.status}")
                 yield response
         except (UpstreamError, aiohttp.ClientError, TimeoutError, ValueError) as error:
             logger.error("vllm-probes: the hand-off to %s failed: %r", to.url, error)
+            if isinstance(error, UpstreamError):
+                raise
             causes = {
-                UpstreamError: str(error),
                 TimeoutError: "the other server timed out",
                 aiohttp.ClientError: "the connection to the other server failed",
                 ValueError: "the other server's answer is not JSON",

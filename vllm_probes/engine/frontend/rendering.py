@@ -174,7 +174,7 @@ class EngineRenderer(Renderer):
         )
 
     def _is_filler(self, token: str) -> bool:
-        return ord(token) in self._special_ids or not self.decode([ord(token)]).strip()
+        return not self.tokenizer.decode([ord(token)], skip_special_tokens=True).strip()
 
 
 def _as_served(tools: Sequence[Tool] | None) -> list[Tool] | None:
