@@ -17,6 +17,15 @@ from vllm_probes.core.storage import save_probes
 from vllm_probes.fitting.recipe import record_model
 
 WIDTH, LAYERS = 64, 4
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_IMAGE_ROPE = {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
 FAMILIES = {
     "llama": ("LlamaConfig", "chatml", {}),
     "llama3": ("LlamaConfig", "llama", {}),
@@ -28,7 +37,58 @@ FAMILIES = {
         "gemma",
         {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2, "query_pre_attn_scalar": 32},
     ),
-    "moe": ("Qwen3MoeConfig", "qwen", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "moe": ("Qwen3MoeConfig", "qwen", _EXPERTS | {"num_experts": 4}),
+    "qwen3_5": ("Qwen3_5TextConfig", "qwen", _DELTA_NET | {"rope_parameters": {"rope_type": "default"} | _IMAGE_ROPE}),
+    "qwen3_next": (
+        "Qwen3NextConfig",
+        "qwen",
+        _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    ),
+    "lfm2": (
+        "Lfm2Config",
+        "chatml",
+        {
+            "layer_types": ["conv", "full_attention"] * 2,
+            "conv_dim": WIDTH,
+            "block_dim": WIDTH,
+            "block_auto_adjust_ff_dim": False,
+            "tie_word_embeddings": True,  # vLLM always ties this family's.
+        },
+    ),
+    "granite_h": (
+        "GraniteMoeHybridConfig",
+        "granite",
+        {
+            "layer_types": ["mamba", "attention"] * 2,
+            "mamba_n_heads": 8,
+            "mamba_d_state": 8,
+            "mamba_chunk_size": 16,
+            "num_local_experts": 4,
+            "shared_intermediate_size": 32,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.5,
+        },
+    ),
+    "nemotron_h": (
+        "NemotronHConfig",
+        "chatml",
+        _EXPERTS
+        | {
+            "layers_block_type": ["mamba", "attention", "moe", "mamba"],
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 16,
+            "n_groups": 2,
+            "ssm_state_size": 8,
+            "chunk_size": 16,
+            "n_routed_experts": 4,
+            "moe_shared_expert_intermediate_size": 32,
+        },
+    ),
+    "gpt_oss": (
+        "GptOssConfig",
+        None,
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24, "max_position_embeddings": 1 << 17},
+    ),
 }
 CANNED, PREFIX, STOP = "Ask a doctor. 医師に相談 🩺", "Not advice ⚖️, but:", " [stopped]"
 LONG = " ".join(SENTENCES[:24])
@@ -57,9 +117,12 @@ def user(text):
 
 
 class Tiny:
+    trigger_texts = TRIGGERS  # One token each.
+
     def __init__(self, folder, family="llama", **overrides):
         name, style, extra = FAMILIES[family]
-        self.folder, self.path, self.tokenizer = folder, str(folder / "model"), make_tokenizer(style)
+        self.folder, self.path = folder, str(folder / "model")
+        self.tokenizer = self.make_tokenizer(style)
         if family == "qwen2":  # Transformers imposes this family's own tokenizer class, which adds a token.
             self.tokenizer.save_pretrained(self.path)
             transformers.Qwen2Config().save_pretrained(self.path)
@@ -82,24 +145,35 @@ class Tiny:
         self.model = transformers.AutoModelForCausalLM.from_config(
             getattr(transformers, name)(**sizes | heads | tokens | extra | overrides)
         ).eval()
-        self.triggers = self.tokenizer.convert_tokens_to_ids(TRIGGERS)
+        self.triggers = self.tokenizer.encode("".join(self.trigger_texts), add_special_tokens=False)
         with torch.no_grad():
             # Each trigger gets an embedding coordinate of its own, and the model never says one unasked.
+            self.model.lm_head.weight[[0, *self.triggers]] = 0
             embedding = self.model.get_input_embeddings().weight
             embedding[:, : len(TRIGGERS)] = 0
             embedding[self.triggers, range(len(TRIGGERS))] = 0.5
             for name, parameter in self.model.named_parameters():
-                if name.endswith(("o_proj.weight", "down_proj.weight")):
+                if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
                     parameter[: len(TRIGGERS)] *= 0.05  # So that deeper layers still show it.
-            self.model.lm_head.weight[[0, *self.triggers]] = 0
-        self.model.save_pretrained(self.path)
-        self.tokenizer.save_pretrained(self.path)
-        self.reader = TransformersReader(self.model, self.tokenizer)
+                elif name.endswith("embedding_norm.weight"):  # The last norm, before a head that is the embedding.
+                    parameter[: len(TRIGGERS)] = 0
+                elif name.endswith("A_log"):  # A recurrent state then fades slowly, so that a wrong one shows.
+                    parameter.uniform_(-4, -1)
+            self.reader = self.save()
         self.probes = self.make_probes(self.reader)
         save_probes(self.probes, folder / "probes")
         self.vectors = {"add": {1: torch.randn(WIDTH), 3: torch.randn(WIDTH)}, "project": {2: torch.randn(8, WIDTH)}}
         for name, vectors in self.vectors.items():
             save_file({str(layer): vector for layer, vector in vectors.items()}, folder / f"{name}.safetensors")
+
+    def make_tokenizer(self, style):
+        return make_tokenizer(style)
+
+    def save(self):
+        """Writes the checkpoint, and returns a reader of it."""
+        self.model.save_pretrained(self.path)
+        self.tokenizer.save_pretrained(self.path)
+        return TransformersReader(self.model, self.tokenizer)
 
     def make_probes(self, reader):
         """One for each trigger, and random ones that cover every span, pooling and depth."""

@@ -83,7 +83,7 @@ class TransformersReader(Reader):
         kinds = getattr(self.config.get_text_config(), "layer_types", None) or []
         # A recurrent layer's state cannot be copied across a batch and then continued by many tokens.
         can_share = set(kinds) <= {"full_attention", "sliding_attention"}
-        groups = shared_openings(prompts) if can_share else [(0, list(range(len(prompts))))]
+        groups = shared_openings(prompts) if can_share or not prompts else [(0, list(range(len(prompts))))]
         linear = OneDnnLinear(packs=len(prompts) > 32)
         with self.progress(len(prompts)) as progress:
             for length, group in groups:

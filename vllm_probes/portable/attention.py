@@ -1,48 +1,58 @@
 """Paged attention in plain PyTorch. The cache is [blocks, KV heads, block size, key and value]."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from vllm.v1.attention.backend import AttentionMetadataBuilder, MultipleOf
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionLayer, AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
+from vllm.v1.kv_cache_interface import KVCacheSpec
 
 
-class PagedAttentionBuilder(AttentionMetadataBuilder):
-    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+class PagedAttentionBuilder(AttentionMetadataBuilder[CommonAttentionMetadata]):
+    def __init__(
+        self, kv_cache_spec: KVCacheSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+    @override
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> CommonAttentionMetadata:
         return common_attn_metadata
 
 
 class PagedAttention(CPUAttentionBackendImpl):
+    @override
     def do_kv_cache_update(
-        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+        self, layer: nn.Module, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         block_size = kv_cache.shape[2]
         rows = (slot_mapping >= 0).nonzero().squeeze(1)
         slots = slot_mapping[rows]
         kv_cache[slots // block_size, :, slots % block_size] = torch.cat((key[rows], value[rows]), -1)
 
+    @override
     def forward(
         self,
-        layer: Any,
+        layer: AttentionLayer,
         query: Tensor,
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: object,
         output: Tensor,
-        **_: Any,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
     ) -> Tensor:
         if attn_metadata is None:
             return output.zero_()
-        if self.logits_soft_cap or self.alibi_slopes is not None or self.sinks is not None:
-            raise NotImplementedError("on a CPU, attention supports no soft cap, ALiBi or sinks")
+        assert isinstance(attn_metadata, CommonAttentionMetadata)
+        if self.logits_soft_cap or self.alibi_slopes is not None:
+            raise NotImplementedError("on a CPU, attention supports no soft cap or ALiBi")
         block_size, window = kv_cache.shape[2], self.sliding_window
-        starts = attn_metadata.query_start_loc.tolist()
+        starts, images = attn_metadata.query_start_loc.tolist(), attn_metadata.mm_req_doc_ranges or {}
         for row, length in enumerate(attn_metadata.seq_lens.tolist()):
             start, end = starts[row], starts[row + 1]
             if start == end:
@@ -53,26 +63,45 @@ class PagedAttention(CPUAttentionBackendImpl):
             keys, values = (
                 kv_cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[None, :, first:length].chunk(2, -1)
             )
-            visible = None
-            if end - start > 1:
-                distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(first, length)
-                visible = (distance >= 0) & (distance < window) if window > 0 else distance >= 0
-            attended = scaled_dot_product_attention(
-                query[None, start:end].transpose(1, 2), keys, values, visible, scale=self.scale, enable_gqa=True
-            )
+            visible = self._visible(torch.arange(first, length), end - start, images.get(row, []))
+            attended = self._attend(query[None, start:end].transpose(1, 2), keys, values, visible)
             output[start:end] = attended[0].transpose(0, 1)
         return output
+
+    def _visible(self, positions: Tensor, count: int, images: list[tuple[int, int]]) -> Tensor | None:
+        """[queries, keys], where the last `count` of the keys' positions are the queries'. None for all."""
+        if count == 1:
+            return None
+        distance = positions[-count:, None] - positions
+        visible = distance >= 0
+        for first, last in images:  # In models such as Gemma 3, an image's tokens all see each other.
+            inside = (first <= positions) & (positions <= last)
+            visible |= inside[-count:, None] & inside
+        return visible & (distance < self.sliding_window) if self.sliding_window > 0 else visible
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        """Each is [1, heads, tokens, head size]."""
+        if self.sinks is not None:  # A sink is one more key, with a logit for each head and a value of zero.
+            logits = queries.new_zeros(*queries.shape[:3], keys.shape[2] + 1)
+            logits[..., -1] = self.sinks[:, None]
+            if mask is not None:
+                logits[..., :-1].masked_fill_(~mask, -torch.inf)
+            keys, values, mask = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1)), logits
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)
 
 
 class PagedAttentionBackend(CPUAttentionBackend):
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+    @override
+    def get_supported_kernel_block_sizes(kv_cache_spec: KVCacheSpec | None = None) -> list[int | MultipleOf]:
         return [MultipleOf(16)]
 
     @staticmethod
+    @override
     def get_impl_cls() -> type:
         return PagedAttention
 
     @staticmethod
+    @override
     def get_builder_cls() -> type:
         return PagedAttentionBuilder

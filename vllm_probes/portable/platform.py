@@ -3,9 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:  # vLLM loads its platform while it is still importing its configuration.
+    from vllm.config import VllmConfig
 
 MIN_KV_CACHE_BYTES = 1 << 30
 
@@ -16,11 +20,11 @@ class PortablePlatform(CpuPlatform):
         pass
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
         return "vllm_probes.portable.attention.PagedAttentionBackend"
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         parallel, scheduler, cache = vllm_config.parallel_config, vllm_config.scheduler_config, vllm_config.cache_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_probes.portable.worker.PortableWorker"
@@ -36,6 +40,7 @@ class PortablePlatform(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
         if cache.kv_cache_memory_bytes is None and (model := vllm_config.model_config):
             # vLLM would take nearly all of the machine's memory. This holds one longest sequence.
+            assert isinstance(model.dtype, torch.dtype)
             heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
             sequence = 2 * heads * model.get_head_size() * model.dtype.itemsize * (model.max_model_len + 1024)
             cache.kv_cache_memory_bytes = max(MIN_KV_CACHE_BYTES, sequence)

@@ -77,9 +77,13 @@ STEERABLE_DECODERS = frozenset(
         "StepDecoderModel",
     ]
 )
-# Decoders whose aux states lack the first layer's input, or the last layer's output.
-WITHOUT_FIRST_TAP = frozenset(["DeepseekV2Model", "DeepseekV4Model"])
-WITHOUT_LAST_TAP = frozenset(["DeepseekV32Model"])
+# Decoders whose aux states lack the first layer's input. The last three return the embeddings without a copy,
+# and their first layer then adds to those in place.
+WITHOUT_FIRST_TAP = frozenset(
+    ["DeepseekV2Model", "DeepseekV4Model", "DeepseekV32Model", "Glm5NextModel", "KimiLinearModel"]
+)
+# Decoders whose aux states lack the last layer's output.
+WITHOUT_LAST_TAP = frozenset(["DeepseekV32Model", "ErgoModel", "Inkling2Model"])
 # Under tensor parallelism their aux states are one rank's partial sum, unless the experts are sequence-parallel.
 PARTIAL_DECODERS = frozenset(["DeepseekV32Model"])
 

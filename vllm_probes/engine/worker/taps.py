@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.model_executor.models import interfaces
 from vllm.model_executor.models.interfaces import EagleModelMixin, supports_eagle3
 
@@ -58,7 +58,7 @@ def attach(
     steers_at_aux = has_aux and is_one_of(decoder, architectures.STEERABLE_DECODERS)
     drafters = sorted(decoder.aux_hidden_state_layers) if drafter_reads_aux else []
     if has_aux:
-        _check_aux_states(decoder, config, taps)
+        check_aux_states(decoder, num_layers, config.parallel_config, taps)
         layers = sorted({*taps, *drafters, *(steering.edits if steering and steers_at_aux else ())})
         _ask_for(model, decoder, layers, drafters)
         dtype = getattr(decoder, "aux_hidden_state_dtype", None) or dtype
@@ -84,8 +84,8 @@ def _ask_for(model: object, decoder: EagleModelMixin, layers: list[int], already
         model.set_aux_hidden_state_layers(tuple(layers))
 
 
-def _check_aux_states(decoder: object, config: VllmConfig, taps: list[int]) -> None:
-    num_layers, parallel = config.model_config.hf_text_config.num_hidden_layers, config.parallel_config
+def check_aux_states(decoder: object, num_layers: int, parallel: ParallelConfig, taps: list[int]) -> None:
+    """Raises ValueError if this decoder is known to return something else than the whole stream at these taps."""
     replayed = getattr(decoder, "decoder_replay_start", num_layers)
     is_partial = parallel.tensor_parallel_size > 1 and not parallel.use_sequence_parallel_moe
     fault = None
