@@ -1,11 +1,14 @@
 """Each family, with its own style of template, against Transformers at the first, a middle and the last layer."""
 
+import shutil
+
 import pytest
 import torch
-import transformers
 
 from tests.support.engines import asker, check_serving, engine, generate, runner_of
+from tests.support.sentences import SENTENCES
 from tests.support.tiny import STEER, Tiny, user
+from tests.support.vision import TinyGemmaVision, picture
 from vllm_probes import Probe, ProbeSet
 from vllm_probes.capture.scoring import canary_scores
 from vllm_probes.capture.transformers_reader import TransformersReader
@@ -16,7 +19,7 @@ from vllm_probes.capture.transformers_reader import TransformersReader
 def test_tiny_checkpoint(tmp_path, family, steers):
     tiny = Tiny(tmp_path, family)
     with engine(tiny.path, tiny.policy(steer=STEER * steers), "torch") as llm:
-        assert (runner_of(llm).tap_buffers is not None) == (steers or family == "gemma3")
+        assert bool(runner_of(llm).taps.buffers) == (family == "gemma3")
         check_serving(tiny, asker(llm), steers)
 
 
@@ -59,25 +62,38 @@ def test_real_granite(tmp_path):
 
 
 @pytest.mark.matrix
-def test_a_multimodal_checkpoint_with_text_prompts(tmp_path):
-    tiny = Tiny(tmp_path, "gemma3")
-    vision = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 1,
-        "image_size": 16,
-        "patch_size": 8,
-    }
-    config = transformers.Gemma3Config(
-        text_config=tiny.model.config.to_dict(), vision_config=vision, mm_tokens_per_image=4, tie_word_embeddings=False
-    )
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(tiny.model.model.state_dict())
-    whole.lm_head.load_state_dict(tiny.model.lm_head.state_dict())
-    whole.save_pretrained(tiny.path)
+def test_deepseek_v3_is_read_from_aux_states_after_its_first_layer(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")  # The same attention, with no kernel that needs a GPU.
+    tiny = Tiny(tmp_path, "deepseek_v3")
+    with pytest.raises(ValueError, match="cannot read DeepseekV2Model"), engine(tiny.path, tiny.policy(), "torch"):
+        pass
+    for name in [name for name, probe in tiny.probes.items() if 0 in probe.layer_ids]:
+        del tiny.probes[name]
+        shutil.rmtree(tmp_path / "probes" / name)
+    prompt = tiny.encode(SENTENCES[0])
+    with engine(tiny.path, tiny.policy(routes=[{"name": "any", "when": "untrusted_mean"}]), "torch") as llm:
+        assert runner_of(llm).taps.aux_layers
+        (output,) = generate(llm, [prompt], 4)
+    assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+    answer = tiny.model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
+    assert list(output.outputs[0].token_ids) == answer[0, len(prompt) :].tolist()
+
+
+@pytest.mark.matrix
+def test_gemma3_with_its_vision_tower(tmp_path):
+    from vllm import SamplingParams
+
+    tiny = TinyGemmaVision(tmp_path)
     reader, prompt = TransformersReader.load(tiny.path, "float32"), tiny.encode("Hello")
     assert reader.fingerprint == tiny.reader.fingerprint  # The vision tower is no part of it.
     assert canary_scores(reader, tiny.probes) == pytest.approx(canary_scores(tiny.reader, tiny.probes), abs=1e-3)
-    with engine(tiny.path, tiny.policy(), "torch", language_model_only=True) as llm:
+    text = tiny.tokenizer.decode(tiny.encode("Look<start_of_image>$report What is it?"))
+    inputs = tiny.processor(text=[text], images=[[picture(0)]], return_tensors="pt")
+    with engine(tiny.path, tiny.policy(), "torch") as llm:
         assert generate(llm, [prompt], 1)[0].probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+        shown = {"prompt": text, "multi_modal_data": {"image": picture(0)}}
+        (output,) = llm.generate([shown], SamplingParams(temperature=0, max_tokens=1, logprobs=0), use_tqdm=False)
+    assert (output.probes.route, output.probes.media_unscored) == ("report", True)
+    # This holds only if the image's tokens all attend to each other.
+    expected = tiny.whole(**inputs).logits[0, -1].log_softmax(-1).max().item()
+    assert output.outputs[0].cumulative_logprob == pytest.approx(expected, abs=1e-3)

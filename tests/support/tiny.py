@@ -38,6 +38,14 @@ FAMILIES = {
         {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2, "query_pre_attn_scalar": 32},
     ),
     "moe": ("Qwen3MoeConfig", "qwen", _EXPERTS | {"num_experts": 4}),
+    "deepseek_v3": (
+        "DeepseekV3Config",
+        "chatml",
+        _EXPERTS
+        | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        | {"kv_lora_rank": 16, "q_lora_rank": 16, "first_k_dense_replace": 1}
+        | {"head_dim": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32},
+    ),
     "qwen3_5": ("Qwen3_5TextConfig", "qwen", _DELTA_NET | {"rope_parameters": {"rope_type": "default"} | _IMAGE_ROPE}),
     "qwen3_next": (
         "Qwen3NextConfig",

@@ -1,4 +1,4 @@
-"""A tiny Qwen3.5 with a vision tower, as its real checkpoints have."""
+"""A tiny Qwen3.5 and a tiny Gemma 3, with vision towers as in their real checkpoints."""
 
 import base64
 import io
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.support.tiny import WIDTH, Tiny
 from vllm_probes.capture.taps import read_taps
@@ -107,3 +108,43 @@ class TinyVision(Tiny):
         added = {"input_ids": lead, "attention_mask": torch.ones_like(lead), "mm_token_type_ids": 0 * lead}
         inputs |= {name: torch.cat((inputs[name], more), 1) for name, more in added.items()}
         return self.whole.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)[0, length:].tolist()
+
+
+class TinyGemmaVision(Tiny):
+    markers = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
+
+    def __init__(self, folder):
+        super().__init__(folder, "gemma3")
+
+    def make_tokenizer(self, style):
+        tokenizer, folder = super().make_tokenizer(style), self.folder / "tokenizer"
+        tokenizer.add_tokens(list(self.markers.values()), special_tokens=True)
+        tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks these up.
+        tokenizer.save_pretrained(folder)
+        return transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=self.markers)
+
+    def save(self):
+        reader, tokenizer = super().save(), self.tokenizer
+        tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 1}
+        config = transformers.Gemma3Config(
+            text_config=self.model.config.to_dict(),
+            vision_config=tower | {"image_size": SIDE, "patch_size": 8},
+            mm_tokens_per_image=16,
+            boi_token_index=tokenizer.boi_token_id,
+            image_token_index=tokenizer.image_token_id,
+            eoi_token_index=tokenizer.eoi_token_id,
+            tie_word_embeddings=False,
+        )
+        self.whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+        self.whole.model.language_model.load_state_dict(self.model.model.state_dict())
+        self.whole.lm_head.load_state_dict(self.model.lm_head.state_dict())
+        self.whole.model.multi_modal_projector.mm_input_projection_weight.normal_(0, 0.2)  # It starts at zero.
+        self.whole.save_pretrained(self.path)
+        # vLLM knows the tower's weights by their published names, which Transformers no longer writes.
+        file = f"{self.path}/model.safetensors"
+        weights = load_file(file).items()
+        save_file({name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights}, file)
+        images = transformers.Gemma3ImageProcessor(size={"height": SIDE, "width": SIDE})
+        self.processor = transformers.Gemma3Processor(images, tokenizer, tokenizer.chat_template, image_seq_length=16)
+        self.processor.save_pretrained(self.path)
+        return reader
