@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median, quantiles
-from typing import Any
 
 import torch
 
@@ -31,13 +30,15 @@ def print_machine(*packages: str) -> None:
     print(machine(*packages), flush=True)
 
 
-def seconds(work: Callable[[], Any]) -> float:
+def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def interleaved(sides: dict[str, Callable[[int], Any]], rounds: int, warm_up: bool = True) -> dict[str, list[Any]]:
+def interleaved(
+    sides: dict[str, Callable[[int], object]], rounds: int, warm_up: bool = True
+) -> dict[str, list[object]]:
     """Each side's result in each round, given the round's number. The order rotates, to cancel drift."""
     names, results = list(sides), {name: [] for name in sides}  # type: ignore[var-annotated]
     for number in range(-warm_up, rounds):

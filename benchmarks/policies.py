@@ -1,7 +1,6 @@
 """Policies for timing: random probes of the default recipe's shape, whose decisions are fixed by their bias."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
@@ -10,7 +9,7 @@ from transformers import AutoConfig
 from vllm_probes import Probe, ProbeSet
 
 
-def write_policy(folder: Path, model: str, probes: int, **content: Any) -> Path:
+def write_policy(folder: Path, model: str, probes: int, **content: object) -> Path:
     """No probe fires. Unless `content` says otherwise, each has a route, which is checked for every prompt."""
     config, generator = AutoConfig.from_pretrained(model), torch.Generator().manual_seed(0)
     layers = sorted({config.num_hidden_layers * fifth // 5 for fifth in (1, 2, 3, 4)})

@@ -8,15 +8,17 @@ The model is tiny and random, so that our own code is what shows.
 import contextlib
 import io
 import json
+import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
 
-from vllm_probes import P, ProbeSet, Route, RoutedDecoding, RoutedLLM, Router, prefix  # noqa: F401 (see host.py)
+from vllm_probes import P, ProbeSet, Route, RoutedDecoding, RoutedLLM, Router, prefix  # noqa: F401 (it chooses the platform)
 
 # isort: split
 import torch
@@ -26,17 +28,60 @@ from benchmarks.policies import write_policy
 from tests.support.engines import engine, generate
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
-from tests.support.tiny import MONITORS, STEER, Tiny, user
+from tests.support.tiny import MONITORS, ROUTES, STEER, Tiny, user
 from vllm_probes.cli.launch import COMMAND
 from vllm_probes.cli.main import main as command_line
 
+CHAT = "/v1/chat/completions"
 
-def grow(label: str, usual: int, work: Callable[[int], Any], rounds: int = 3) -> None:
+
+def grow(label: str, usual: int, work: Callable[[int], object], rounds: int = 3) -> None:
     times = interleaved(
         {str(size): lambda _, size=size: seconds(lambda: work(size)) for size in (usual, 10 * usual)}, rounds
     )
     small, large = times.values()
     print(f"{label}, {usual}: {spread(small, 3)} s; growth {spread(ratios(large, small), 1)}", flush=True)
+
+
+@cache
+def with_tenants(tiny: Tiny, count: int) -> Path:
+    policies = {f"t{number}": tiny.policy(f"t{number}", routes=ROUTES[:1]).name for number in range(count)}
+    return tiny.policy(f"tenants{count}", tenants={"header": "x-tenant", "policies": policies})
+
+
+class InstantAnswer(BaseHTTPRequestHandler):
+    protocol_version, wbufsize = "HTTP/1.1", -1
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["content-length"]))
+        self.wfile.write(b'HTTP/1.1 200 OK\r\ncontent-length: 14\r\n\r\n{"choices":[]}')
+
+
+def routes(tiny: Tiny) -> None:
+    """What a hand-off, tenants and a sticky route add to a request."""
+    upstream = ThreadingHTTPServer(("127.0.0.1", 0), InstantAnswer)
+    threading.Thread(target=upstream.serve_forever, daemon=True).start()
+    to = {"url": f"http://127.0.0.1:{upstream.server_port}/v1"}
+    policy = tiny.policy(routes=[ROUTES[0] | {"sticky": True}, ROUTES[3] | {"handoff": to}])
+    few, many = (
+        Served.tiny(tiny, own, "--max-model-len", "2048", "--max-num-batched-tokens", "2048")
+        for own in (with_tenants(tiny, 1), with_tenants(tiny, 1000))
+    )
+
+    def timed(server: Served, path: str) -> Callable[[int], float]:
+        server.session.headers["x-tenant"] = "t0"
+        return lambda _: 1000 * seconds(lambda: server.post(path, messages=user("$report"), max_tokens=1))
+
+    with few, many:
+        one, thousand = interleaved({"1": timed(few, "/v1/probes"), "1000": timed(many, "/v1/probes")}, 100).values()
+        print(f"a request among 1,000 tenants, over one among 1: {spread(ratios(thousand, one))}", flush=True)
+        shutil.copy(policy, with_tenants(tiny, 1))
+        few.use(policy)
+        decided, handed = interleaved({path: timed(few, path) for path in ("/v1/probes", CHAT)}, 100).values()
+        added = [whole - part for whole, part in zip(handed, decided, strict=True)]
+        print(f"a hand-off to a server that answers at once, after the decision: {spread(added, 1)} ms", flush=True)
+        turn = [*user("Hi"), {"role": "assistant", "content": "Yes"}]
+        grow("a sticky route, turns", 8, lambda turns: few.post("/v1/probes", messages=turn * turns + user("Hi")))
 
 
 def offline(tiny: Tiny, folder: Path) -> None:
@@ -49,7 +94,7 @@ def offline(tiny: Tiny, folder: Path) -> None:
         (path := folder / f"{salt}{rows}-{labels}.jsonl").write_text("\n".join(map(json.dumps, records)))
         return path
 
-    def run(command: str, *arguments: Any) -> None:
+    def run(command: str, *arguments: object) -> None:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as notes:
             status = command_line(
                 [command, *(["--model", tiny.path] if command != "check" else []), *map(str, arguments)]
@@ -81,6 +126,7 @@ def offline(tiny: Tiny, folder: Path) -> None:
             lambda probes, c=command: run(c, "--data", data(500), "--policy", policy(probes)),
             1,
         )
+    grow("check, tenants", 100, lambda count: run("check", with_tenants(tiny, count)))
     grow("check, probes and routes", 100, lambda probes: run("check", policy(probes)))
     for arguments in (["--help"], ["check", policy(100)]):
         times = [
@@ -116,7 +162,7 @@ def served(tiny: Tiny) -> None:
     )
     print(f"start-up: {seconds(server.__enter__):.0f} s")
     with server, ThreadPoolExecutor(40) as pool:
-        bodies: dict[str, Callable[[str], dict[str, Any]]] = {
+        bodies: dict[str, Callable[[str], dict[str, object]]] = {
             "/v1/chat/completions": lambda text: {"messages": user(text), "max_tokens": 4},
             "/v1/completions": lambda text: {"prompt": text, "max_tokens": 4},
             "/v1/responses": lambda text: {"input": text, "max_output_tokens": 4},
@@ -125,7 +171,7 @@ def served(tiny: Tiny) -> None:
         }
         for path, body in bodies.items():
 
-            def send(text: str, path: str = path, body: Any = body) -> None:
+            def send(text: str, path: str = path, body: object = body) -> None:
                 server.post(path, model="m", **body(text))
 
             grow(f"{path}, clients", 4, lambda count, send=send: list(pool.map(send, texts * (count // 4))))
@@ -138,3 +184,4 @@ if __name__ == "__main__":
         model = Tiny(Path(temporary), max_position_embeddings=2048)
         offline(model, Path(temporary))
         served(model)
+        routes(model)

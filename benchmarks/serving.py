@@ -13,7 +13,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
-from typing import Any
 
 from matplotlib.figure import Figure
 from transformers import AutoTokenizer
@@ -27,11 +26,11 @@ from vllm_probes.routing.policy import Policy
 CLIENTS, PROMPT_TOKENS, ANSWER_TOKENS, SHORT_ANSWER = 4, 64, 12, 2
 
 
-def tokens(seed: Any, count: int) -> list[int]:
+def tokens(seed: object, count: int) -> list[int]:
     return random.Random(str(seed)).choices(range(1000, 40_000), k=count)
 
 
-def complete(server: Server, prompt: Any, max_tokens: int, **options: Any) -> Any:
+def complete(server: Server, prompt: object, max_tokens: int, **options: object) -> object:
     return server.post(
         "/v1/completions", prompt=prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True, **options
     )
@@ -59,16 +58,18 @@ def unrouted(server: Server, number: int) -> tuple[float, float, float]:
 
 
 def speedups(stock: Server, routed: Server, policy: Path, rounds: int) -> dict[str, list[float]]:
-    def compare(theirs: Any, ours: Any) -> list[float]:
+    def compare(theirs: object, ours: object) -> list[float]:
         times = interleaved(
             {"theirs": lambda n: seconds(lambda: theirs(n)), "ours": lambda n: seconds(lambda: ours(n))}, rounds
         )
         return ratios(times["theirs"], times["ours"])
 
+    passes: list[tuple[float, float]] = []
+
     def two_passes(prompt: list[int]) -> None:
         # The capture pass, under a salt of its own. It is charged nothing for moving hidden states.
-        complete(stock, prompt, 1, cache_salt=secrets.token_hex())
-        complete(stock, prompt, SHORT_ANSWER)
+        capture = seconds(lambda: complete(stock, prompt, 1, cache_salt=secrets.token_hex()))
+        passes.append((capture, seconds(lambda: complete(stock, prompt, SHORT_ANSWER))))
 
     found = {}
     for name, shared, own in (
@@ -80,6 +81,7 @@ def speedups(stock: Server, routed: Server, policy: Path, rounds: int) -> dict[s
             lambda n, prompts=prompts: two_passes(prompts[n]),
             lambda n, prompts=prompts: complete(routed, prompts[n], SHORT_ANSWER),
         )
+        print(name, passes, found[name], flush=True)
 
     (word,) = AutoTokenizer.from_pretrained(MODEL).encode(" no")
     routed.wait_for_policy(

@@ -13,7 +13,7 @@ from tests.support.engines import TOLERANCE, engine
 from vllm_probes import Probe
 from vllm_probes.capture.scoring import raw_scores
 from vllm_probes.capture.transformers_reader import TransformersReader
-from vllm_probes.cli.rendering import served_renderer
+from vllm_probes.cli.served_template import served_renderer
 from vllm_probes.core.messages import assistant, system, user
 from vllm_probes.core.storage import save_probes
 from vllm_probes.fitting.recipe import record_model

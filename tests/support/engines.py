@@ -1,6 +1,5 @@
 """Real engines in this process, where tests can see their steps, and one check that any setting must pass."""
 
-import gc
 import os
 from collections import Counter
 from contextlib import contextmanager
@@ -53,7 +52,6 @@ def engine(model, policy, kernels="triton", **arguments):
             llm.llm_engine.engine_core.shutdown()
     finally:
         cleanup_dist_env_and_memory()
-        gc.collect()
 
 
 def needs_gpus(count):

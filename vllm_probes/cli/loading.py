@@ -27,7 +27,7 @@ def lora_of(args: Namespace) -> tuple[str | None, str | None]:
 
 
 def open_reader(args: Namespace) -> AbstractContextManager[Reader]:
-    from .rendering import quiet_vllm, served_renderer  # Transformers is slow to import.
+    from .served_template import quiet_vllm, served_renderer  # Transformers is slow to import.
 
     template = args.chat_template.read_text(encoding="utf-8") if args.chat_template else None
     reader: Reader

@@ -1,9 +1,9 @@
 """Edits of the residual stream. They have no branches on data, so CUDA graphs can replay them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
@@ -18,7 +18,7 @@ class Transform:
 
     preserve_norm = False
 
-    def __init__(self, directions: Mapping[int, Any], amount: float) -> None:
+    def __init__(self, directions: Mapping[int, ArrayLike], amount: float) -> None:
         self.amount = float(amount)
         self.directions = {
             int(layer): self.prepare(torch.as_tensor(value).float()) for layer, value in directions.items()
@@ -42,7 +42,7 @@ class Transform:
 
 
 class AdditiveTransform(Transform):
-    def __init__(self, directions: Mapping[int, Any], strength: float = 1.0) -> None:
+    def __init__(self, directions: Mapping[int, ArrayLike], strength: float = 1.0) -> None:
         super().__init__(directions, strength)
 
     def prepare(self, direction: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class AdditiveTransform(Transform):
 class ProjectionTransform(Transform):
     """Removes `alpha` times the component along the directions, [H] or [K, H] a layer."""
 
-    def __init__(self, directions: Mapping[int, Any], alpha: float = 1.0) -> None:
+    def __init__(self, directions: Mapping[int, ArrayLike], alpha: float = 1.0) -> None:
         super().__init__(directions, alpha)
 
     def prepare(self, direction: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -84,7 +83,7 @@ class Swept:
     position: int
     weights: Tensor
     bias: float
-    record: dict[str, Any]
+    record: dict[str, object]
 
 
 def direction(
@@ -114,7 +113,7 @@ def direction(
 
 def sweep(
     spec: ProbeFitSpec, layers: list[int], data: Features, calibration: Features, stats: ActivationStats | None
-) -> tuple[Swept, list[dict[str, Any]]]:
+) -> tuple[Swept, list[dict[str, object]]]:
     """The layer with the best calibration F1, then margin; and every layer's record."""
     records, usable = [], []
     for position, layer in enumerate(layers):
@@ -125,7 +124,7 @@ def sweep(
         scores = (calibration.values[:, position] @ weights).double()
         positives, negatives = scores[calibration.is_positive], scores[~calibration.is_positive]
         is_inverted = bool(positives.mean() < negatives.mean())
-        record: dict[str, Any] = {
+        record: dict[str, object] = {
             "layer_id": layer,
             "orientation_flipped": is_flipped,
             "calibration_inverted": is_inverted,
@@ -151,7 +150,7 @@ def sweep(
 
 def out_of_fold(
     spec: ProbeFitSpec, layers: list[int], data: Features, calibration: Features | None, stats: ActivationStats | None
-) -> dict[str, Any] | None:
+) -> dict[str, object] | None:
     """Error rates with the whole sweep repeated in each fold. Its own F1 is measured on the rows that chose it."""
     labels = data.is_positive.float().numpy()
     folds, fired = torch.tensor(deal_folds(np.arange(len(labels)), labels[:, None])), np.empty(len(labels), bool)

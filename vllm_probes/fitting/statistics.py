@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -18,8 +19,21 @@ from ..core.files import json_bytes, read_arrays, read_json, write_files
 from ..core.spec import LOCATIONS, require_choice, tap_of
 from .examples import checked
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 VARIANCE_FLOOR = 1e-6
 _RECORDED = ("model_type", "model_fingerprint", "location", "count", "var_floor")
+
+
+class _Record(msgspec.Struct):
+    format_version: int
+    model_type: str
+    model_fingerprint: str | None
+    location: str
+    layer_ids: list[int]
+    count: int
+    var_floor: float
 
 
 @dataclass(eq=False)
@@ -80,18 +94,18 @@ class ActivationStats:
     @classmethod
     def load(cls, directory: str | Path) -> "ActivationStats":
         path = Path(directory, "stats.json")
-        record, arrays = read_json(path, dict[str, Any]), read_arrays(path.with_suffix(".safetensors"))
+        record, arrays = read_json(path, _Record), read_arrays(path.with_suffix(".safetensors"))
         try:
-            require_choice("format_version", record["format_version"], (1,))
+            require_choice("format_version", record.format_version, (1,))
             mean, var = (
-                {layer: torch.tensor(arrays[f"{kind}.{layer}"]) for layer in record["layer_ids"]}
+                {layer: torch.tensor(arrays[f"{kind}.{layer}"]) for layer in record.layer_ids}
                 for kind in ("mean", "var")
             )
-            return cls(**{key: record[key] for key in _RECORDED}, mean=mean, var=var)
+            return cls(**{key: getattr(record, key) for key in _RECORDED}, mean=mean, var=var)
         except KeyError as error:
             raise ValueError(f"{path}: {error} is missing") from None
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self) -> dict[str, object]:
         return {key: getattr(self, key) for key in _RECORDED}
 
 
@@ -131,7 +145,7 @@ class StatsSpec:
         if self.exclude_first_n < 0 or self.batch_size < 1:
             raise ValueError("exclude_first_n must be at least 0, and batch_size at least 1")
 
-    def estimate(self, model: Any, tokenizer: Any) -> ActivationStats:
+    def estimate(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> ActivationStats:
         reader = TransformersReader(model, tokenizer)
         reader.batch_rows = self.batch_size
         layers = sorted(set(range(reader.num_layers) if self.layer_ids is None else self.layer_ids))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from ..core.spec import LOCATIONS, require_choice, tap_of
 from ..core.transforms import Transform
 from .inputs import as_batch
 from .probe_set import ProbeSet
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers.utils import ModelOutput
 
 
 class ActivationAdapter:
@@ -66,9 +70,9 @@ class ActivationAdapter:
             [] if layer_ids is None else self._checked([layer_ids] if isinstance(layer_ids, int) else layer_ids)
         )
         self.probes = ProbeSet({"gate": gate.probe}) if gate and not gate_driven_externally else None
-        self.model: Any = None
+        self.model: PreTrainedModel = None
 
-    def steer(self, model: Any, tokenizer: Any = None) -> Any:
+    def steer(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase | None" = None) -> "PreTrainedModel":
         """Checks that the gate and the directions fit this model. Returns the model."""
         config = model.config.get_text_config()
         if self.layer_selector:
@@ -84,7 +88,9 @@ class ActivationAdapter:
         self.model = model
         return model
 
-    def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Any:
+    def generate(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: object
+    ) -> "Tensor | ModelOutput":
         """`model.generate`, steered. Pad prompts on the left."""
         with self.applied():
             input_ids, mask = as_batch(input_ids, attention_mask, self.model.device)
@@ -124,10 +130,10 @@ class _Run:
         self.adapter, self.prompt_length, self.first_position = adapter, 0, 0
         self.thread = get_ident()
 
-    def begin_pass(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def begin_pass(self, model: "PreTrainedModel", args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         if IS_READING.get() or get_ident() != self.thread:
             return
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        cache: Cache | None = kwargs.get("cache", kwargs.get("past_key_values"))
         self.first_position = int(cache.get_seq_length()) if cache is not None else 0
         if not self.prompt_length:
             mask = kwargs.get("attention_mask")

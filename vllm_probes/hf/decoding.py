@@ -3,11 +3,11 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from ..routing.actions import Action, Effect, TextAction
 from ..routing.router import NO_ROUTE, Router
 from .inputs import as_batch, pad_left
 from .probe_set import PerThread, ProbeSet, ProbeSetFit
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel, PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class _Skipped(StoppingCriteria):
 
     rows = torch.tensor(False)
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: object) -> Tensor:
         return self.rows.to(input_ids.device).repeat_interleave(len(input_ids) // self.rows.numel())
 
 
@@ -49,15 +52,15 @@ class RoutedDecoding:
             raise TypeError("RoutedDecoding takes a ProbeSet or ProbeSetFit, and a Router")
         rules.validate_names(probes.names)
         self.probes, self.rules, self.allow_model_mismatch = probes, rules, allow_model_mismatch
-        self.model: Any = None
-        self._latest = PerThread()
+        self.model: PreTrainedModel = None
+        self._latest: PerThread[list[str]] = PerThread()
 
     @property
     def latest_routes(self) -> list[str]:
         """The routes of this thread's last call, row by row; "default" where none matched."""
         return self._latest.value or []
 
-    def steer(self, model: Any, tokenizer: Any) -> Any:
+    def steer(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedModel":
         """Fits a ProbeSetFit on this model, or checks that the probes belong to it. Returns the model."""
         if isinstance(self.probes, ProbeSetFit):
             self.probes = self.probes.fit(model, tokenizer, self.allow_model_mismatch)
@@ -69,8 +72,8 @@ class RoutedDecoding:
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
-        runtime_kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
+        runtime_kwargs: Mapping[str, Mapping[str, str]] | None = None,
+        **options: object,
     ) -> Tensor:
         """Like `model.generate`: each prompt as given, then its answer, padded on the right."""
         if self.model is None:
@@ -82,7 +85,7 @@ class RoutedDecoding:
         padded = pad_sequence(answers, batch_first=True, padding_value=call.pad_token_id)
         return torch.cat([input_ids.repeat_interleave(call.choices, 0), padded], 1)
 
-    def _overrides(self, runtime_kwargs: Mapping[str, Any]) -> dict[str, str]:
+    def _overrides(self, runtime_kwargs: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
         overrides = dict(runtime_kwargs.get("canned_responses") or {})
         actions = {route.name: route.action for route in self.rules.routes} | {NO_ROUTE: self.rules.default_action}
         unused = [name for name in overrides if not isinstance(actions.get(name), TextAction)]
@@ -101,13 +104,18 @@ class _Call:
     """One batch. It starts as plain generation. When the prefill is scored, routed rows leave it, with their KV."""
 
     def __init__(
-        self, owner: RoutedDecoding, input_ids: Tensor, mask: Tensor, overrides: dict[str, str], options: dict[str, Any]
+        self,
+        owner: RoutedDecoding,
+        input_ids: Tensor,
+        mask: Tensor,
+        overrides: dict[str, str],
+        options: dict[str, object],
     ) -> None:
         self.owner, self.model, self.overrides = owner, owner.model, overrides
         config = options.get("generation_config") or self.model.generation_config
 
-        def option(name: str) -> Any:
-            return options.get(name, getattr(config, name, None))
+        def option(name: str) -> int | None:
+            return cast(int | None, options.get(name, getattr(config, name, None)))
 
         candidates = (option("pad_token_id"), owner.tokenizer.pad_token_id, owner.tokenizer.eos_token_id, 0)
         self.pad_token_id = next(token for token in candidates if token is not None)
@@ -115,20 +123,18 @@ class _Call:
             [row[kept.bool()] for row, kept in zip(input_ids, mask, strict=True)], self.pad_token_id
         )
         self.choices = option("num_return_sequences") or 1
-        self.budget = option("max_new_tokens") or (
-            option("max_length") - self.mask.shape[1] if option("max_length") else 20
-        )
-        self.options: dict[str, Any] = options | {
+        max_length = option("max_length")
+        self.budget = option("max_new_tokens") or (max_length - self.mask.shape[1] if max_length else 20)
+        self.options: dict[str, object] = options | {
             "pad_token_id": self.pad_token_id,
             "use_cache": True,
             "return_dict_in_generate": False,
             "max_length": None,
         }
         self.route_names: list[str] = []
-        self.plans: list[
-            tuple[tuple[int, ...], bool]
-        ] = []  # By row: the operator's tokens, and whether generation follows.
-        self.caches: dict[tuple[int, ...], tuple[list[int], Any]] = {}  # By prefix: its rows, and their KV.
+        # By row: the operator's tokens, and whether generation follows.
+        self.plans: list[tuple[tuple[int, ...], bool]] = []
+        self.caches: dict[tuple[int, ...], tuple[list[int], Cache]] = {}  # By prefix: its rows, and their KV.
         self.skipped, self.copies = _Skipped(), 1
 
     def run(self) -> list[Tensor]:
@@ -137,14 +143,14 @@ class _Call:
         assert isinstance(self.owner.probes, ProbeSet)
         with ExitStack() as hooks, suppress(StopForward):
 
-            def after_prefill(*_: Any) -> None:
+            def after_prefill(*_: object) -> None:
                 if get_ident() == thread and self.plans and not IS_READING.get():
                     hooks.close()
                     self._split(cache)
 
             hooks.enter_context(collecting(self.model, self.owner.probes.taps, self._route))
             hooks.enter_context(self.model.register_forward_hook(after_prefill))
-            criteria = [*(self.options.get("stopping_criteria") or ()), self.skipped]
+            criteria = [*cast(Iterable[StoppingCriteria], self.options.get("stopping_criteria") or ()), self.skipped]
             generated = self._generate(self.input_ids, self.mask, cache, self.budget, stopping_criteria=criteria)[
                 :, length:
             ]
@@ -165,7 +171,7 @@ class _Call:
                 answers[row * self.choices : (row + 1) * self.choices] = own
         return answers
 
-    def _generate(self, input_ids: Tensor, mask: Tensor, cache: Any, budget: int, **more: Any) -> Tensor:
+    def _generate(self, input_ids: Tensor, mask: Tensor, cache: "Cache", budget: int, **more: object) -> Tensor:
         return self.model.generate(
             input_ids=input_ids, attention_mask=mask, cache=cache, **self.options | more | {"max_new_tokens": budget}
         )
@@ -185,7 +191,7 @@ class _Call:
         if not any(continues for _, continues in self.plans):
             raise StopForward  # The layers above the probes' are not needed.
 
-    def _plan(self, name: str, action: Any) -> tuple[tuple[int, ...], bool]:
+    def _plan(self, name: str, action: Action | Sequence[object] | None) -> tuple[tuple[int, ...], bool]:
         if action is None or isinstance(action, Action):
             texts, continues = (
                 [self.overrides.get(name, action.lead)] if action else [],
@@ -209,7 +215,7 @@ class _Call:
         tokens = tuple(token for text in texts for token in self.owner.tokenizer.encode(text, add_special_tokens=False))
         return tokens, continues and len(tokens) < self.budget
 
-    def _split(self, cache: Any) -> None:
+    def _split(self, cache: "Cache") -> None:
         by_prefix = defaultdict(list)
         for row, (tokens, continues) in enumerate(self.plans):
             if tokens and continues:

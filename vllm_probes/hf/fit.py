@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ import torch
 from ..capture.reader import Excerpt, Reader
 from ..capture.scoring import raw_scores
 from ..capture.transformers_reader import TransformersReader
-from ..core.calibration import describe_rule
-from ..core.messages import user
+from ..core.calibration import Rule, describe_rule
+from ..core.messages import Message, user
 from ..core.probe import Probe
 from ..core.rates import ErrorRates
 from ..core.renderer import Rendered
@@ -27,12 +27,29 @@ from ..fitting.plan import Labelled, Recipe, spread_layers
 from ..fitting.recipe import fit_recipe, record_model
 from ..fitting.statistics import ActivationStats
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 logger = logging.getLogger("vllm_probes")
-Rows = str | Path | Iterable[dict[str, Any]]
+Rows = str | Path | Iterable[dict[str, object]]
+
+
+class RecipeOptions(TypedDict, total=False):
+    span: str
+    pooling: str
+    window: int
+    layers: list[int]
+    rule: Rule
+    contexts: list[list[Message]]
 
 
 def fit_probes(
-    model: Any, tokenizer: Any, data: Rows, calibration_data: Rows | None = None, traffic: Rows = (), **recipe: Any
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    data: Rows,
+    calibration_data: Rows | None = None,
+    traffic: Rows = (),
+    **recipe: Unpack[RecipeOptions],
 ) -> dict[str, Probe]:
     """What `vllm-probes fit` does. Data is a file, or rows with `text` or `messages`, and `labels`.
 
@@ -63,8 +80,8 @@ def fit_probes(
 
 
 def fit_probe(
-    model: Any,
-    tokenizer: Any,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
     *,
     data: LabeledExamples,
     spec: ProbeFitSpec | None = None,
@@ -79,7 +96,11 @@ def fit_probe(
 
 
 def evaluate_probe(
-    probe: Probe, model: Any, tokenizer: Any, data: LabeledExamples, allow_model_mismatch: bool = False
+    probe: Probe,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    data: LabeledExamples,
+    allow_model_mismatch: bool = False,
 ) -> ErrorRates:
     """Error rates with intervals, on examples rendered as the probe's own were."""
     reader = TransformersReader(model, tokenizer)
@@ -89,8 +110,8 @@ def evaluate_probe(
 
 
 def fit_named(
-    model: Any,
-    tokenizer: Any,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
     data: Mapping[str, LabeledExamples],
     specs: Mapping[str, ProbeFitSpec],
     stats: ActivationStats | None,

@@ -1,14 +1,13 @@
 """Batches of token ids and their padding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 
-def as_batch(input_ids: Any, attention_mask: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def as_batch(input_ids: Tensor, attention_mask: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
     input_ids = torch.atleast_2d(torch.as_tensor(input_ids, device=device))
     mask = (
         torch.ones_like(input_ids)

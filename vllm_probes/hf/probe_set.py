@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from ..fitting.statistics import ActivationStats, StatsSpec
 from .fit import fit_named
 from .inputs import as_batch, positions_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 @dataclass
 class ProbeReadings:
@@ -36,8 +39,11 @@ class ProbeReadings:
     decisions: dict[str, Tensor]
 
 
-class PerThread(threading.local):
-    value: Any = None
+Value = TypeVar("Value")
+
+
+class PerThread(threading.local, Generic[Value]):
+    value: Value | None = None
 
     def __reduce__(self) -> tuple[type, tuple]:
         return PerThread, ()
@@ -47,7 +53,8 @@ class ProbeSet:
     def __init__(self, probes: Mapping[str, Probe]) -> None:
         if not probes:
             raise ValueError("a ProbeSet needs at least one probe")
-        self._probes, self._latest = dict(probes), PerThread()
+        self._probes = dict(probes)
+        self._latest: PerThread[ProbeReadings] = PerThread()
         for field in ("model_type", "location", "fingerprint"):
             if len(values := {getattr(probe, field) for probe in probes.values()} - {None}) > 1:
                 raise ValueError(f"the probes of a set must share one {field}; got {sorted(values)}")
@@ -75,8 +82,8 @@ class ProbeSet:
     @classmethod
     def fit(
         cls,
-        model: Any,
-        tokenizer: Any,
+        model: "PreTrainedModel",
+        tokenizer: "PreTrainedTokenizerBase",
         *,
         data: Mapping[str, LabeledExamples],
         spec: ProbeFitSpec | Mapping[str, ProbeFitSpec] | None = None,
@@ -104,7 +111,12 @@ class ProbeSet:
             for name, probe in self._probes.items()
         }
 
-    def check(self, model: Any, tokenizer: Any = None, allow_model_mismatch: bool = False) -> None:
+    def check(
+        self,
+        model: "PreTrainedModel",
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        allow_model_mismatch: bool = False,
+    ) -> None:
         """Raises unless the probes belong to this model. With a tokenizer, that and its template count too."""
         template = None if tokenizer is None else ChatTemplate(tokenizer)
         check_probes(self._probes, model.config, lambda: model_fingerprint(model, template), allow_model_mismatch)
@@ -112,7 +124,11 @@ class ProbeSet:
             self._markers = template.markers
 
     def read(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor | None = None, allow_model_mismatch: bool = False
+        self,
+        model: "PreTrainedModel",
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        allow_model_mismatch: bool = False,
     ) -> ProbeReadings:
         """`input_ids` are rendered prompts, padded on either side; 1-D means one row."""
         self.check(model, None, allow_model_mismatch)
@@ -166,7 +182,9 @@ class ProbeSetFit:
     def names(self) -> tuple[str, ...]:
         return tuple(self.data)
 
-    def fit(self, model: Any, tokenizer: Any, allow_model_mismatch: bool = False) -> ProbeSet:
+    def fit(
+        self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", allow_model_mismatch: bool = False
+    ) -> ProbeSet:
         stats = self.stats.estimate(model, tokenizer) if isinstance(self.stats, StatsSpec) else self.stats
         return ProbeSet(
             fit_named(

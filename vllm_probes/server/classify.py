@@ -11,7 +11,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from ..request.call import CALL
 from .dialects import CLASSIFY_PATH, dialect_of
 from .errors import error_response
-from .report import Reporter
+from .reporter import Reporter
 
 router = APIRouter()
 # The fields that shape the prompt. A gateway may forward a whole request, and the rest is ignored.

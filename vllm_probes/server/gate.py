@@ -3,7 +3,7 @@
 from starlette.types import Message, Send
 
 from ..request.request import Status
-from .report import Reporter
+from .reporter import Reporter
 
 
 class Gate:

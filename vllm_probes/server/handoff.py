@@ -13,7 +13,7 @@ from .dialects import Dialect, Payload
 from .dialects.base import children
 from .errors import error_of
 from .gate import Gate
-from .report import Reporter, as_event, decode, encode
+from .reporter import Reporter, as_event, decode, encode
 from .upstream import LOOP_STATUS, MAX_HOPS, LoopError, UpstreamError, Upstreams, hops_of, whole_events
 
 _DONE = b"data: [DONE]\n\n"

@@ -16,7 +16,7 @@ from .dialects import CLASSIFY_PATH, ROUTED_PATHS, Dialect, dialect_of
 from .errors import error_response
 from .gate import Gate
 from .handoff import HandoffRun
-from .report import Reporter
+from .reporter import Reporter
 
 if TYPE_CHECKING:
     from .service import Service

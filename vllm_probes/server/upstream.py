@@ -9,7 +9,7 @@ import aiohttp
 
 from ..routing.actions import Handoff
 from .dialects import Dialect
-from .report import encode
+from .reporter import encode
 
 logger = logging.getLogger("vllm.probes")
 HOPS, MAX_HOPS, LOOP_STATUS = "x-probes-hops", 3, 508
