@@ -10,7 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support.tiny import PREFIX, Tiny
 from vllm_probes.capture.transformers_reader import TransformersReader
-from vllm_probes.cli.rendering import served_renderer
+from vllm_probes.cli.served_template import served_renderer
 
 # Harmony's vocabulary is fixed, so ordinary words are the triggers.
 WORDS = {
