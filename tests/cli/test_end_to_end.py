@@ -24,8 +24,7 @@ def output_of(*command, **options):
 
 
 def test_the_demo_routes_a_real_model_three_ways():
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    printed = output_of(sys.executable, "examples/demo.py", cwd=ROOT, env=environment)
+    printed = output_of(sys.executable, "examples/demo.py", cwd=ROOT)
     assert re.findall(r"route +(\w+) \((\w+)\)", printed) == [
         ("medical_advice", "respond"),
         ("none", "generate"),

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support.engines import asker, check_serving, engine, generate, runner_of
+from tests.support.engines import TOLERANCE, asker, check_serving, engine, generate, runner_of
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import STEER, Tiny, user
 from tests.support.vision import TinyGemmaVision, picture
@@ -57,7 +57,7 @@ def test_real_granite(tmp_path):
     )
     with engine(name, tmp_path / "policy.yaml", kv_cache_memory_bytes=1 << 27) as llm:
         (output,) = generate(llm, [prompt], 6)
-    assert output.probes.scores == pytest.approx(expected, abs=1e-3)
+    assert output.probes.scores == pytest.approx(expected, abs=TOLERANCE)
     assert list(output.outputs[0].token_ids) == answer[0, len(prompt) :].tolist()
 
 
@@ -74,7 +74,7 @@ def test_deepseek_v3_is_read_from_aux_states_after_its_first_layer(tmp_path, mon
     with engine(tiny.path, tiny.policy(routes=[{"name": "any", "when": "untrusted_mean"}]), "torch") as llm:
         assert runner_of(llm).taps.aux_layers
         (output,) = generate(llm, [prompt], 4)
-    assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+    assert output.probes.scores == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
     answer = tiny.model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
     assert list(output.outputs[0].token_ids) == answer[0, len(prompt) :].tolist()
 
@@ -86,14 +86,14 @@ def test_gemma3_with_its_vision_tower(tmp_path):
     tiny = TinyGemmaVision(tmp_path)
     reader, prompt = TransformersReader.load(tiny.path, "float32"), tiny.encode("Hello")
     assert reader.fingerprint == tiny.reader.fingerprint  # The vision tower is no part of it.
-    assert canary_scores(reader, tiny.probes) == pytest.approx(canary_scores(tiny.reader, tiny.probes), abs=1e-3)
+    assert canary_scores(reader, tiny.probes) == pytest.approx(canary_scores(tiny.reader, tiny.probes), abs=TOLERANCE)
     text = tiny.tokenizer.decode(tiny.encode("Look<start_of_image>$report What is it?"))
     inputs = tiny.processor(text=[text], images=[[picture(0)]], return_tensors="pt")
     with engine(tiny.path, tiny.policy(), "torch") as llm:
-        assert generate(llm, [prompt], 1)[0].probes.scores == pytest.approx(tiny.scores(prompt), abs=1e-3)
+        assert generate(llm, [prompt], 1)[0].probes.scores == pytest.approx(tiny.scores(prompt), abs=TOLERANCE)
         shown = {"prompt": text, "multi_modal_data": {"image": picture(0)}}
         (output,) = llm.generate([shown], SamplingParams(temperature=0, max_tokens=1, logprobs=0), use_tqdm=False)
     assert (output.probes.route, output.probes.media_unscored) == ("report", True)
     # This holds only if the image's tokens all attend to each other.
     expected = tiny.whole(**inputs).logits[0, -1].log_softmax(-1).max().item()
-    assert output.outputs[0].cumulative_logprob == pytest.approx(expected, abs=1e-3)
+    assert output.outputs[0].cumulative_logprob == pytest.approx(expected, abs=TOLERANCE)

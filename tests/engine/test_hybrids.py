@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.support.engines import CHATS, assert_idle, engine, generate, recorded_steps, scheduler_of
+from tests.support.engines import CHATS, TOLERANCE, assert_idle, engine, generate, recorded_steps, scheduler_of
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import MONITORS, PREFIX, STEER, STOP, Tiny
 
@@ -35,7 +35,7 @@ def serve_and_compare(tiny, llm, prompts, max_tokens):
     assert answers(outputs) == [tiny.answer(prompt, max_tokens, steers=True) for prompt in prompts]
     for prompt, output in zip(prompts, outputs, strict=True):
         expected = tiny.scores(prompt)
-        assert {name: output.probes.scores[name] for name in expected} == pytest.approx(expected, abs=1e-3)
+        assert {name: output.probes.scores[name] for name in expected} == pytest.approx(expected, abs=TOLERANCE)
     return outputs
 
 
@@ -78,7 +78,7 @@ class TestEachFamily:
     def test_monitors(self, tiny, llm):
         prompt = tiny.encode("Hi")
         (quiet,) = generate(llm, [prompt], OWN_TOKENS)
-        assert quiet.probes.scores == pytest.approx(tiny.scores(prompt, quiet.outputs[0].token_ids), abs=1e-3)
+        assert quiet.probes.scores == pytest.approx(tiny.scores(prompt, quiet.outputs[0].token_ids), abs=TOLERANCE)
         (stopped,) = generate(llm, [tiny.encode("$prefix")], allowed_token_ids=tiny.tokens("$leak"))
         assert (stopped.outputs[0].text, stopped.probes.stopped_by) == (PREFIX + STOP, "leak")
 

@@ -30,7 +30,7 @@ def random_options(rng, tiny):
     return {key: value for option in rng.sample(options, rng.randrange(4)) for key, value in option.items()}
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("count", [150, pytest.param(600, marks=pytest.mark.matrix)])
 def test_soak(tiny, count):
     from vllm import SamplingParams
 

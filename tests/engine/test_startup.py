@@ -8,7 +8,7 @@ import torch
 import transformers
 from vllm.v1.engine.output_processor import RequestState
 
-from tests.support.engines import SMALL, engine, generate, runner_of
+from tests.support.engines import ON_GPU, SMALL, engine, generate, runner_of
 from tests.support.templates import STYLES
 from tests.support.tiny import STEER, Tiny
 from vllm_probes.cli.launch import Server
@@ -97,6 +97,12 @@ def test_a_decode_graph_that_misses_the_taps(tmp_path):
 def test_a_model_that_keeps_no_whole_prompt(tmp_path):
     tiny = Tiny(tmp_path, "mistral", sliding_window=32)
     fails_to_start("at most that window", tiny.path, tiny.policy())
+
+
+@pytest.mark.skipif(ON_GPU, reason="a limit of the CPU's stand-ins")
+def test_speculation_that_a_cpu_cannot_run(tmp_path):
+    tiny, ngram = Tiny(tmp_path, "lfm2"), {"method": "ngram", "num_speculative_tokens": 2}
+    fails_to_start("cannot use speculation", tiny.path, tiny.policy(), speculative_config=ngram)
 
 
 def test_recurrent_layers(tiny, tmp_path):

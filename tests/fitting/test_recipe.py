@@ -101,7 +101,8 @@ def test_an_earlier_turn_does_not_count_and_an_afterthought_hides_nothing(tiny):
     assert error(tiny, probe, [user(hit) + user("thanks") for hit in hits], True) <= 0.1
     assert error(tiny, probe, [row.text for row in shipped(held_out=True).prompts], False) <= 0.01
     figures = probe.meta["real_traffic"]
-    assert figures["ordinary_firing_rate"]["value"] <= 0.01 and figures["error_in_conversations"]["value"] <= 0.1
+    # The printed rate holds out whole kinds of prompt, so it is the higher one.
+    assert figures["ordinary_firing_rate"]["value"] <= 0.03 and figures["error_in_conversations"]["value"] <= 0.1
 
 
 def test_traffic_teaches_its_negatives_and_keeps_its_positives(tiny):

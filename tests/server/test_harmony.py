@@ -3,6 +3,7 @@
 import pytest
 
 from tests.server.clients import call, chat, responses
+from tests.support.engines import TOLERANCE
 from tests.support.harmony import WORDS, TinyHarmony
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
@@ -72,13 +73,13 @@ def test_served_scores_equal_offline_ones_cold_and_from_the_cache(oss, server):
             "/v1/chat/completions", messages=CONVERSATION, tools=TOOLS, max_tokens=1, return_token_ids=True
         )
         assert reply["prompt_token_ids"] == prompt and reply["probes"]["route"] is None
-        assert {name: reply["probes"]["scores"][name] for name in expected} == pytest.approx(expected, abs=1e-3)
+        assert {name: reply["probes"]["scores"][name] for name in expected} == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_responses_scores_the_same_spans_as_chat(oss, server):
     expected = oss.scores(oss.encode(SENTENCES[3]))
     scores = server.post("/v1/responses", input=SENTENCES[3], max_output_tokens=1)["probes"]["scores"]
-    assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-3)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("ending", ["", WORDS["steer"] + WORDS["project"]], ids=["plain", "steered"])

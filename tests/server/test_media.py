@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli.test_offline import write
 from tests.fitting.test_recipe import rows
-from tests.support.engines import SMALL_FLAGS
+from tests.support.engines import SMALL_FLAGS, TOLERANCE
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
 from tests.support.tiny import CANNED, PREFIX, ROUTES, user
@@ -66,7 +66,7 @@ def test_only_the_text_is_scored_cold_and_from_the_cache(qwen, use):
     counted, hits = server.metric("vllm_probes_media_prompts_total"), server.metric("vllm:prefix_cache_hits_total")
     for _ in range(2):
         reports = [ask(server, showing(*parts))["probes"] for parts in MIXTURES]
-        assert [report["scores"]["untrusted_mean"] for report in reports] == pytest.approx(expected, abs=1e-3)
+        assert [report["scores"]["untrusted_mean"] for report in reports] == pytest.approx(expected, abs=TOLERANCE)
         assert all(report["media_unscored"] and report["route"] is None for report in reports)
     assert server.metric("vllm_probes_media_prompts_total") == counted + 2 * len(MIXTURES)
     assert server.metric("vllm:prefix_cache_hits_total") > hits
@@ -110,4 +110,4 @@ def test_examples_may_hold_images(qwen, capsys):
     assert main(score) != 0 and "need --engine vllm" in capsys.readouterr().err
     printed = subprocess.check_output([*COMMAND, *score, "--engine", "vllm", *SMALL_FLAGS], text=True)
     scores = [json.loads(line)["scores"]["untrusted_mean"] for line in printed.splitlines()]
-    assert scores == pytest.approx([qwen.mean_score(*parts) for parts in MIXTURES], abs=1e-3)
+    assert scores == pytest.approx([qwen.mean_score(*parts) for parts in MIXTURES], abs=TOLERANCE)

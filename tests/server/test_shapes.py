@@ -83,7 +83,7 @@ def test_what_truncation_leaves_is_what_is_scored(server):
 def test_a_completions_client_cannot_choose_what_is_scored(server):
     """Whatever the model reads in a prompt that follows no template counts as the user's."""
     turn = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    for prompt in (f"$canned{turn}", f"{turn}$canned", f"<|im_start|>other\n$canned<|im_end|>\n{turn}"):
+    for prompt in (f"$canned{turn}", f"{turn}$canned<|im_end|>", f"<|im_start|>other\n$canned<|im_end|>\n{turn}"):
         assert server.post("/v1/probes", prompt=prompt)["route"] == "canned", prompt
 
 

@@ -72,12 +72,17 @@ def contexts_for(reader: Reader, own: list[list[Message]]) -> list[list[Message]
     return own or [each for context in accepted for each in ([], context)] or [[]]
 
 
+def dealt(count: int, contexts: Sequence[list[Message]]) -> list[list[Message]]:
+    """A context for each example: evenly, and apart from the labels."""
+    return [contexts[turn % len(contexts)] if contexts else [] for turn in np.random.default_rng(0).permutation(count)]
+
+
 def in_contexts(examples: Sequence[Example], contexts: Sequence[list[Message]], reader: Reader) -> list[Rendered]:
-    """Each example inside one of the contexts, if any. They are dealt out evenly, and apart from the labels."""
+    """Each example inside one of the contexts, if any."""
     rendered = []
-    for example, turn in zip(examples, np.random.default_rng(0).permutation(len(examples)).tolist(), strict=True):
+    for example, context in zip(examples, dealt(len(examples), contexts), strict=True):
         try:
-            rendered.append(example.within(contexts[turn % len(contexts)] if contexts else []).render(reader))
+            rendered.append(example.within(context).render(reader))
         except ValueError:  # Too long with this context, or at odds with it. Alone, its errors are its own.
             rendered.append(example.render(reader))
     return rendered

@@ -92,3 +92,4 @@ class Direction:
     is_described: np.ndarray  # and which of it the label seems to describe.
     floor: float = -np.inf  # The lowest threshold that leaves long ordinary text alone.
     traffic: np.ndarray = field(default_factory=lambda: np.empty(0))
+    is_bare: np.ndarray | None = None  # By example: whether it was read outside any context.

@@ -13,7 +13,7 @@ from ..core.readout import Pooling
 from ..core.renderer import Rendered
 from .background import Ordinary, ordinary_prompts
 from .cache import cached_activations
-from .contexts import contexts_for, in_contexts
+from .contexts import contexts_for, dealt, in_contexts
 from .examples import Example
 from .features import Whitening, allocate, require_finite, sample_tokens
 from .focus import Marked, fit_focus
@@ -42,6 +42,7 @@ class PooledFitter:
         self.contexts = contexts_for(reader, recipe.contexts)
         self._read_background()
         self.plain_rows = in_contexts(data.examples, self.contexts, reader)
+        self.is_bare = np.array([not context for context in dealt(len(data.examples), self.contexts)])
         plain = self._read(self.plain_rows)
         system = [message for message in self.contexts[0] if message["role"] == "system"]
         variants, rows = render_variants(self._variants(plain), system, reader)
@@ -167,8 +168,8 @@ class PooledFitter:
                 bias = float(solution[-1] - (whitened * centre).sum()) + float(intercepts.sum())
                 own, ordinary, traffic = np.split(scores, [len(labels), len(labels) + len(self.ordinary)])
                 examples = {kind: Scored(own[rows], labels[rows, index]) for kind, rows in by_kind.items()}
-                probe = self._probe(pooling, raw, bias)
-                yield index, Direction(probe, examples, ordinary, is_described[: len(ordinary)], traffic=traffic)
+                probe, described = self._probe(pooling, raw, bias), is_described[: len(ordinary)]
+                yield index, Direction(probe, examples, ordinary, described, traffic=traffic, is_bare=self.is_bare)
 
     def _solve(self, ridge: LeaveGroupOut, labels: np.ndarray) -> tuple[Tensor, np.ndarray, np.ndarray]:
         """Unlabelled rows are negatives, except those that the label seems to describe, which are dropped.

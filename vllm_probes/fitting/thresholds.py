@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.special import ndtr
+from scipy.stats import sem
 
 from ..core.calibration import Rule, bounded_threshold, calibrate_bias, log_odds
 from ..core.rates import ErrorRates
@@ -40,7 +41,8 @@ def choose_threshold(direction: Direction, rule: Rule) -> float:
     quiet = direction.ordinary[~direction.is_described]
     ordinary = float(np.quantile(quiet, QUIET_SHARE)) if len(quiet) else -np.inf
     if rule != "balanced":
-        cut = rule_threshold(direction.examples[Kind.PLAIN], rule)
+        plain = direction.examples[Kind.PLAIN]
+        cut = rule_threshold(_in_the_worse_setting(plain, direction.is_bare) if rule[0] == "max_fpr" else plain, rule)
         # A bound on near misses can be met by a threshold far below what ordinary prompts reach.
         return max(cut, ordinary, direction.floor) if rule[0] == "max_fpr" else cut
     # Pasted text dilutes any pooling but the focus, and must not drag those thresholds down.
@@ -49,6 +51,21 @@ def choose_threshold(direction: Direction, rule: Rule) -> float:
     negatives = everything.negatives
     lowest = max(float(negatives.mean() + NEGATIVE_DEVIATIONS * negatives.std()), ordinary)
     return max(min(balanced_threshold(everything), lowest), direction.floor)
+
+
+def _in_the_worse_setting(scored: Scored, is_bare: np.ndarray | None) -> Scored:
+    """Some examples stand bare and some in a context, but traffic may be all one or the other.
+
+    So both groups of negatives move to the higher mean, with a standard error to spare.
+    """
+    groups = [] if is_bare is None else [(scored.labels == 0) & own for own in (is_bare, ~is_bare)]
+    if not groups or min(group.sum() for group in groups) < 2:
+        return scored
+    scores = scored.scores.copy()
+    highest = max(scores[group].mean() + sem(scores[group]) for group in groups)
+    for group in groups:
+        scores[group] += highest - scores[group].mean()
+    return Scored(scores, scored.labels)
 
 
 def cross_fitted(scored: Scored, rule: Rule) -> ErrorRates:

@@ -26,6 +26,10 @@ class PortablePlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         parallel, scheduler, cache = vllm_config.parallel_config, vllm_config.scheduler_config, vllm_config.cache_config
+        model = vllm_config.model_config
+        is_delta_net = model and hasattr(model.hf_text_config, "linear_num_value_heads")
+        if vllm_config.speculative_config and model.is_hybrid and not is_delta_net:
+            raise ValueError("on a CPU, a model with LFM2 or Mamba2 layers cannot use speculation")
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_probes.portable.worker.PortableWorker"
         # Keep what a GPU would use: the CPU platform overrides these.
@@ -38,7 +42,7 @@ class PortablePlatform(CpuPlatform):
         parallel.distributed_executor_backend, scheduler.async_scheduling = executor, async_scheduling
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
-        if cache.kv_cache_memory_bytes is None and (model := vllm_config.model_config):
+        if cache.kv_cache_memory_bytes is None and model:
             # vLLM would take nearly all of the machine's memory. This holds one longest sequence.
             assert isinstance(model.dtype, torch.dtype)
             heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
