@@ -78,7 +78,7 @@ class BookedServer(Server):
             list(pool.map(send, range(requests)))
         time.sleep(PUBLISH_SECONDS)  # Until the audit log and the metrics have them all.
         spent = self._clocks() - before
-        *booked, total, _ = (spent - self.idle * spent[-1]) / 1000 / requests
+        *booked, total, _ = ((spent - self.idle * spent[-1]) / 1000 / requests).tolist()
         own = dict(zip(OURS, booked, strict=False))
         return own | {"ours": sum(own.values()), "vllm": total - sum(booked)}
 

@@ -18,7 +18,7 @@ from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from vllm_probes import P, ProbeSet, Route, RoutedDecoding, RoutedLLM, Router, prefix  # noqa: F401 (it chooses the platform)
+from vllm_probes import RoutedLLM  # noqa: F401 (it chooses the platform, before anything imports Triton)
 
 # isort: split
 import torch
@@ -29,6 +29,7 @@ from tests.support.engines import engine, generate
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
 from tests.support.tiny import MONITORS, ROUTES, STEER, Tiny, user
+from vllm_probes import P, ProbeSet, Route, RoutedDecoding, Router, prefix
 from vllm_probes.cli.launch import COMMAND
 from vllm_probes.cli.main import main as command_line
 

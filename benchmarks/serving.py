@@ -64,12 +64,10 @@ def speedups(stock: Server, routed: Server, policy: Path, rounds: int) -> dict[s
         )
         return ratios(times["theirs"], times["ours"])
 
-    passes: list[tuple[float, float]] = []
-
     def two_passes(prompt: list[int]) -> None:
         # The capture pass, under a salt of its own. It is charged nothing for moving hidden states.
-        capture = seconds(lambda: complete(stock, prompt, 1, cache_salt=secrets.token_hex()))
-        passes.append((capture, seconds(lambda: complete(stock, prompt, SHORT_ANSWER))))
+        complete(stock, prompt, 1, cache_salt=secrets.token_hex())
+        complete(stock, prompt, SHORT_ANSWER)
 
     found = {}
     for name, shared, own in (
@@ -81,7 +79,6 @@ def speedups(stock: Server, routed: Server, policy: Path, rounds: int) -> dict[s
             lambda n, prompts=prompts: two_passes(prompts[n]),
             lambda n, prompts=prompts: complete(routed, prompts[n], SHORT_ANSWER),
         )
-        print(name, passes, found[name], flush=True)
 
     (word,) = AutoTokenizer.from_pretrained(MODEL).encode(" no")
     routed.wait_for_policy(

@@ -22,7 +22,8 @@ class Served(Server):
             tiny.path,
             policy,
             [*SMALL_FLAGS, "--served-model-name", "m", "--api-key", KEY, *flags],
-            {"OMP_NUM_THREADS": "1"} | env,
+            # A connection that the server closes as idle could be one that a client has just reused.
+            {"OMP_NUM_THREADS": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"} | env,
         )
         return server.with_clients(KEY)
 
