@@ -71,7 +71,9 @@ def routes(tiny: Tiny) -> None:
 
     def timed(server: Served, path: str) -> Callable[[int], float]:
         server.session.headers["x-tenant"] = "t0"
-        return lambda _: 1000 * seconds(lambda: server.post(path, messages=user("$report"), max_tokens=1))
+        return lambda _: (
+            1000 * seconds(lambda: server.post(path, messages=user("$report"), max_tokens=1, temperature=0))
+        )
 
     with few, many:
         one, thousand = interleaved({"1": timed(few, "/v1/probes"), "1000": timed(many, "/v1/probes")}, 100).values()
