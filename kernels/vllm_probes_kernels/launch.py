@@ -1,6 +1,7 @@
 """Launches a compiled kernel directly, skipping Triton's binding, specialisation and cache lookup."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from operator import attrgetter
 
 import triton
 from torch import Tensor
@@ -8,11 +9,12 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 Argument = Tensor | int | tuple[Tensor, ...] | tuple[int, ...]
+_dtype, _misalignment = attrgetter("dtype"), (15).__and__
 
 
-def pointer_key(tensor: Tensor) -> Hashable:
-    """All that Triton compiles into a kernel about a tensor: its dtype, and whether it is aligned to 16 bytes."""
-    return tensor.dtype, tensor.data_ptr() % 16 == 0
+def pointers_key(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
+    """All that Triton compiles into a kernel about tensors: their dtypes, and their alignment to 16 bytes."""
+    return *map(_dtype, tensors), *map(_misalignment, map(Tensor.data_ptr, tensors))
 
 
 class Launcher:
@@ -28,7 +30,7 @@ class Launcher:
     def launch(self, grid: tuple[int, int, int], key: Hashable, *arguments: Argument) -> None:
         """Runs on the current device and stream. The first launch with each `key` goes through Triton's launcher.
 
-        `key` must differ wherever Triton would compile another kernel: in a tensor's `pointer_key`, or in whether
+        `key` must differ wherever Triton would compile another kernel: in the `pointers_key`, or in whether
         an integer fits 32 bits, is 1, or is a multiple of 16. `do_not_specialize` waives only the last two.
         """
         if self._is_interpreted:

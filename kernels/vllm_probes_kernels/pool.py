@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launcher, pointer_key
+from .launch import Launcher, pointers_key
 from .reference import SHORT_REGION
 
 _SHORT_REGION = tl.constexpr(SHORT_REGION)
@@ -78,16 +78,25 @@ def pool_launcher(columns: int, block_size: int) -> Launcher:
     return Launcher(pool_kernel, constants)
 
 
-def pool(table: Tensor, block_table: Tensor, block_size: int, regions: Tensor) -> Tensor:
-    """One value for each region and column, [regions, columns], as `reference.pool_region` defines it.
+def pool(
+    table: Tensor,
+    block_table: Tensor,
+    block_size: int,
+    regions: Tensor,
+    count: int | None = None,
+    pooled: Tensor | None = None,
+) -> Tensor:
+    """One value for each of the first regions and each column, as `reference.pool_region` defines it.
 
     regions: [regions, 5] int32, each (block table row, start, end, window, focus column or -1) with start < end.
     `mean` pooling is a window as long as the region; `last` is a region of one token.
+    pooled: [at least count, columns], to write into. All but the block table are contiguous.
     """
-    assert table.is_contiguous() and regions.is_contiguous() and block_table.stride(1) == 1
-    count, columns, row_stride = regions.shape[0], table.shape[1], block_table.stride(0)
-    pooled = table.new_empty(count, columns)
+    count = regions.shape[0] if count is None else count
+    columns, (row_stride, column_stride) = table.shape[1], block_table.stride()
+    assert column_stride == 1 and table.is_contiguous() and regions.is_contiguous()
+    pooled = table.new_empty(count, columns) if pooled is None else pooled
     launcher, tensors = pool_launcher(columns, block_size), (table, block_table, regions, pooled)
     grid = count, -(-columns // launcher.constants["BLOCK_C"]), 1
-    launcher.launch(grid, (*map(pointer_key, tensors), row_stride < 2**31), *tensors, row_stride)
+    launcher.launch(grid, (pointers_key(tensors), row_stride < 2**31), *tensors, row_stride)
     return pooled

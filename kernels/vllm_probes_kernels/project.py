@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launcher, pointer_key
+from .launch import Launcher, pointers_key
 from .tiles import Hardware, Tile, tiles_for
 
 MOST_WIDE_SPLITS = 4  # Each split adds a whole tile to memory, so a batch that needs more takes the narrow tile.
@@ -181,7 +181,7 @@ def _launch(
         row_strides = tuple(tap.stride(0) for tap in hidden)
     tiles, splits, steps_per_split = tiling.grid(num_tokens)
     # The other arguments belong to the weights, as the launcher does, and never change.
-    key = (*map(pointer_key, hidden), row_strides, slots.dtype, pointer_key(table), num_tokens < 2**31)
+    key = pointers_key((*hidden, table)), row_strides, slots.dtype, num_tokens < 2**31
     tiling.launcher.launch(
         (tiles, splits, 1),
         key,

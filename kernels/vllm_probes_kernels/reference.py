@@ -46,9 +46,18 @@ def project_torch(
     table[slots[slots >= 0]] = token_scores([tap[: len(slots)] for tap in hidden], weights)[slots >= 0]
 
 
-def pool_torch(table: Tensor, block_table: Tensor, block_size: int, regions: Tensor) -> Tensor:
+@torch.inference_mode()
+def pool_torch(
+    table: Tensor,
+    block_table: Tensor,
+    block_size: int,
+    regions: Tensor,
+    count: int | None = None,
+    pooled: Tensor | None = None,
+) -> Tensor:
     """See `pool.pool`."""
-    pooled = table.new_empty(len(regions), table.shape[1])
+    regions = regions[:count]
+    pooled = table.new_empty(len(regions), table.shape[1]) if pooled is None else pooled
     for index, (row, start, end, window, focus) in enumerate(regions.tolist()):
         positions = torch.arange(start, end, device=table.device)
         blocks = block_table[row, positions // block_size].long()

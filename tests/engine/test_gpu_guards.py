@@ -108,6 +108,26 @@ def test_scores_are_copied_after_their_kernels_and_before_vllms_event(tiny, llm)
     assert "copy" not in order[order.index("record") :][: order[order.index("record") :].index("project")]
 
 
+@pytest.mark.parametrize("has_uva", [True, False])
+def test_scores_arrive_from_more_regions_than_the_first_buffers_hold_and_without_mapped_memory(tiny, llm, has_uva):
+    from vllm_probes.engine.worker.mailboxes import Mailboxes
+
+    table, prompts = runner_of(llm).score_table, [tiny.encode(chat) for chat in CHATS]
+    mailboxes = Mailboxes(llm.llm_engine.vllm_config.max_concurrent_batches, 1, table.scores.shape[1])
+    with patch.object(table, "mailboxes", mailboxes if has_uva else None):
+        for _ in range(2):
+            for prompt, output in zip(prompts, generate(llm, prompts, 1), strict=True):
+                expected = tiny.scores(prompt)
+                assert {name: output.probes.scores[name] for name in expected} == pytest.approx(expected, abs=TOLERANCE)
+    assert any(box.capacity > 1 for box in mailboxes.ring) == has_uva
+
+
+def test_a_mailbox_is_not_reused_while_its_step_is_in_flight(llm):
+    steps, mailboxes = llm.llm_engine.vllm_config.max_concurrent_batches, runner_of(llm).score_table.mailboxes
+    taken = [mailboxes.take(1) for _ in range(3 * steps)]
+    assert all(box not in taken[max(index - steps, 0) : index] for index, box in enumerate(taken))
+
+
 def test_block_copies_take_their_scores_along(llm):
     table = runner_of(llm).score_table
     with torch.inference_mode():

@@ -212,7 +212,7 @@ def test_a_nan_fails_its_own_request_alone(tiny, llm):
 
 
 def test_missing_scores_fail_closed(tiny, llm):
-    with patch.object(runner_of(llm), "score_step", lambda *args: None):
+    with patch.object(runner_of(llm), "score_step", lambda: None):
         (output,) = generate(llm, [tiny.encode("Hi")])
     assert (output.outputs[0].finish_reason, output.probes.error) == ("error", "a probe score is missing")
 

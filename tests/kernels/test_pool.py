@@ -17,6 +17,14 @@ def test_last_mean_and_window(device):
     assert pool(table, int32([[1, 0]], device), 2, regions).flatten().tolist() == [-9, 0, 4, 2]
 
 
+@pytest.mark.parametrize("function", [pool, pool_torch])
+def test_only_the_first_regions_are_read_and_written(device, function):
+    table, pooled = torch.tensor([[1.0], [3.0]], device=device), torch.full((3, 1), 7.0, device=device)
+    regions = int32([[0, 0, 2, 2, -1], [0, 1, 2, 1, -1], [0, 0, 1, 1, -1]], device)
+    function(table, int32([[0]], device), 2, regions, 2, pooled)
+    assert pooled.flatten().tolist() == [2, 3, 7]
+
+
 @pytest.mark.parametrize(("probes", "block_size"), [(1, 16), (3, 48), (20, 16), (1024, 128)])
 def test_matches_float64(device, probes, block_size):
     rng, blocks = random.Random(probes), 1536 // block_size

@@ -2,12 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from itertools import accumulate
 
 import msgspec
-from cachetools import LRUCache
 
 from .messages import Message, has_media, is_scored, is_tool, text_of
 from .skeleton import Skeleton, stand_in
@@ -16,6 +15,8 @@ from .spans import Content, Range, TokenIds, as_text, content_at
 Render = Callable[[list[Message]], Sequence[int]]
 MAX_RENDERINGS = 48  # For one prompt. Past it, the messages still unresolved are read together, as one range.
 CACHED_BYTES = 1 << 25
+_encode = msgspec.json.Encoder(enc_hook=repr).encode
+Roles = list[tuple[bool, int] | None]  # By message: a `Content`'s `is_tool` and `turn`, if it is scored.
 
 
 class Locator:
@@ -23,25 +24,24 @@ class Locator:
         self._tokenize = tokenize
         self._core_of = cache(lambda index: as_text(tokenize(stand_in(index))[1:-1]))
         self._special = frozenset(as_text(special_ids))
-        self._skeletons: LRUCache[Hashable, tuple[Skeleton, int]] = LRUCache(CACHED_BYTES, lambda entry: entry[1])
-        self._lock = threading.Lock()
+        self._shapes: dict[Hashable, tuple[Skeleton, Roles]] = {}  # Read without the lock.
+        self._cached_bytes, self._lock = 0, threading.Lock()
 
     def skeleton(self, messages: Sequence[Message], replaced: Sequence[int], render: Render) -> Skeleton:
         return Skeleton(render(_with_stand_ins(messages, replaced)), replaced, self._core_of, self._special)
 
     def known(self, messages: Sequence[Message], token_ids: TokenIds, options: bytes) -> list[Content] | None:
         """`locate`, if that needs no rendering: most conversations have the shape of an earlier one."""
-        replaced = _with_text(messages)
-        with self._lock:
-            entry = self._skeletons.get(_key(messages, replaced, options))
-        prompt = as_text(token_ids)
-        if entry is None or (ranges := entry[0].align(prompt)) is None:
+        if (shape := self._shapes.get(_key(messages, _with_text(messages), options))) is None:
             return None
-        return _contents(messages, list(zip(entry[0].messages, ranges, strict=True)), len(prompt))
+        skeleton, roles = shape
+        if (ranges := skeleton.align(as_text(token_ids))) is None:
+            return None
+        return _contents(roles, zip(skeleton.messages, ranges, strict=True), len(token_ids))
 
     def locate(self, messages: Sequence[Message], token_ids: TokenIds, render: Render, options: bytes) -> list[Content]:
         """`render` must be what made `token_ids`, and `options` must cover all else that it depends on."""
-        prompt = as_text(token_ids)
+        prompt, roles = as_text(token_ids), _roles(messages)
         # Rendering media again would fetch them again, so their messages are always replaced.
         media = [index for index, message in enumerate(messages) if has_media(message)]
         budget = MAX_RENDERINGS
@@ -50,14 +50,10 @@ class Locator:
             nonlocal budget
             replaced, budget = sorted({*replaced, *media}), budget - 1
             key = _key(messages, replaced, options)
-            with self._lock:
-                entry = self._skeletons.get(key)
-            if entry is None:
-                entry = self.skeleton(messages, replaced, render), 1024 + 4 * len(key[0]) + 4 * len(options)
-                if entry[1] <= CACHED_BYTES:
-                    with self._lock:
-                        self._skeletons[key] = entry
-            return entry[0]
+            if (shape := self._shapes.get(key)) is None:
+                shape = self.skeleton(messages, replaced, render), roles
+                self._keep(key, shape, 1024 + 4 * len(key[0]) + 4 * len(options))
+            return shape[0]
 
         def find(wanted: list[int]) -> list[tuple[int, Range]]:
             """Halves the messages until a skeleton fits, or one message is left."""
@@ -73,9 +69,18 @@ class Locator:
 
         everything = skeleton_of(_with_text(messages))
         if (ranges := everything.align(prompt)) is not None:
-            return _contents(messages, list(zip(everything.messages, ranges, strict=True)), len(prompt))
+            return _contents(roles, zip(everything.messages, ranges, strict=True), len(prompt))
         scored = [index for index, message in enumerate(messages) if is_scored(message)]
-        return _contents(messages, find(scored) if scored else [], len(prompt))
+        return _contents(roles, find(scored) if scored else [], len(prompt))
+
+    def _keep(self, key: Hashable, shape: tuple[Skeleton, Roles], size: int) -> None:
+        """A full cache starts again: most of it has expired by then."""
+        if size <= CACHED_BYTES:
+            with self._lock:
+                if self._cached_bytes + size > CACHED_BYTES:
+                    self._shapes, self._cached_bytes = {}, 0
+                self._shapes[key] = shape
+                self._cached_bytes += size
 
     def _own_tokens(self, text: str, prompt: str, enclosed: Range) -> Range:
         """A text can change how the template writes other messages. Then it is found by its tokens, if they show."""
@@ -97,15 +102,13 @@ def _with_stand_ins(messages: Sequence[Message], replaced: Sequence[int]) -> lis
 
 def _key(messages: Sequence[Message], replaced: Sequence[int], options: bytes) -> tuple[bytes, bytes, int]:
     """Some templates hold the date or the time, so a skeleton lasts a minute."""
-    return msgspec.json.encode(_with_stand_ins(messages, replaced), enc_hook=repr), options, int(time.time()) // 60
+    return _encode(_with_stand_ins(messages, replaced)), options, int(time.time()) // 60
 
 
-def _contents(messages: Sequence[Message], found: list[tuple[int, Range]], length: int) -> list[Content]:
-    turns = list(accumulate(message["role"] == "assistant" for message in messages))
-    return sorted(
-        {
-            content_at(start, end, length, is_tool(messages[index]), turns[index])
-            for index, (start, end) in found
-            if is_scored(messages[index])
-        }
-    )
+def _roles(messages: Sequence[Message]) -> Roles:
+    turns = accumulate(message["role"] == "assistant" for message in messages)
+    return [(is_tool(each), turn) if is_scored(each) else None for each, turn in zip(messages, turns, strict=True)]
+
+
+def _contents(roles: Roles, found: Iterable[tuple[int, Range]], length: int) -> list[Content]:
+    return sorted({content_at(start, end, length, *role) for index, (start, end) in found if (role := roles[index])})

@@ -106,15 +106,17 @@ class Readout:
 
     def raw_scores(self, prompts: Sequence[Regions], pooled: np.ndarray) -> np.ndarray:
         """pooled: [all the prompts' regions, table columns]. Returns [prompts, probes], before the biases."""
-        poolings, columns, penalties = self._arrays
+        poolings, columns, _ = self._arrays
+        if not all_finite(pooled):
+            pooled = np.where(np.isfinite(pooled), pooled, np.nan)  # Minus infinity must not pass as ABSENT.
         groups = [group for regions in prompts for group in regions]
-        pooled = np.where(np.isfinite(pooled), pooled, np.nan)  # Minus infinity must not pass as ABSENT.
-        counts = list(map(len, groups))
-        if penalties.any() or set(counts) != {1}:
+        if self._has_penalties or len(groups) != len(pooled) or not all(groups):
             terms = self._combined_terms(groups, pooled)
         else:  # The usual case: each pooling has one region.
-            terms = pooled.reshape(len(prompts), len(self.poolings), -1)[:, poolings, columns]
-        return terms if len(columns) == len(self.first_terms) else np.add.reduceat(terms, self.first_terms, 1)
+            cells = columns if len(self.poolings) == 1 else poolings * pooled.shape[1] + columns
+            terms = pooled.reshape(len(prompts), len(self.poolings) * pooled.shape[1]).take(cells, 1)
+        is_one_each = len(self.term_columns) == len(self.first_terms)
+        return terms if is_one_each else np.add.reduceat(terms, self.first_terms, 1)
 
     def _combined_terms(self, groups: list[list[Region]], pooled: np.ndarray) -> np.ndarray:
         poolings, columns, penalties = self._arrays
@@ -136,6 +138,15 @@ class Readout:
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return np.array(self.term_poolings), np.array(self.term_columns), np.array(self.length_penalties, np.float32)
+
+    @cached_property
+    def _has_penalties(self) -> bool:
+        return any(self.length_penalties)
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """This runs in every step that ends a prompt, where searching bytes is cheaper than a NumPy reduction."""
+    return False not in np.isfinite(values).tobytes()
 
 
 def log_length(lengths: np.ndarray) -> np.ndarray:

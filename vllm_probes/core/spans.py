@@ -1,5 +1,7 @@
 """Where a prompt's messages lie among its tokens, and which of them each span reads."""
 
+import codecs
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ TokenIds = Sequence[int] | np.ndarray
 
 def as_text(token_ids: TokenIds) -> str:
     """One character per token, so that string search finds runs of tokens at C speed."""
-    return np.asarray(token_ids, "<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    return codecs.utf_32_le_decode(array("I", token_ids), "surrogatepass")[0]
 
 
 class Content(NamedTuple):

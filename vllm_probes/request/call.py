@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from ..core.messages import Message
 from ..routing.decider import Verdict
@@ -13,8 +14,7 @@ if TYPE_CHECKING:
     from .request import RoutedRequest
 
 
-@dataclass(eq=False, slots=True)
-class Call:
+class Call(msgspec.Struct, eq=False):
     """What the caller knows of its prompts that vLLM does not pass on."""
 
     policy: ServedPolicy  # Fixed here, so that all its prompts see one version.
@@ -29,9 +29,9 @@ class Call:
     template_options: Collection[str] = ()  # The names of those that the client set.
     messages: Sequence[Message] | None = None  # As the client sent them, for a renderer that does not say.
     hands_off: bool = False  # The caller takes a handed-off prompt to the other server, and says how that ended.
-    staying: dict[int, Verdict] = field(default_factory=dict)  # By prompt: a hand-off that failed, to answer here.
+    staying: dict[int, Verdict] = {}  # By prompt: a hand-off that failed, to answer here.
     prompts: int = 0  # How many have been rendered.
-    requests: "list[RoutedRequest]" = field(default_factory=list)
+    requests: "list[RoutedRequest]" = []
     has_ended_choice: bool = False
     rejection: str | None = None  # Set when a prompt was turned away.
 

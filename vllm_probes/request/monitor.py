@@ -29,12 +29,10 @@ class AnswerMonitor:
 
     def __init__(self, rules: ServedRules, decision: Decision) -> None:
         self.rules, self.decision = rules, decision
-        if not decision.values.flags.writeable:
-            decision.values = decision.values.copy()
         self.peaks = {index: MovingPeak(rules.probes[rules.names[index]]) for index in rules.watched}
         self.waiting = list(rules.file.monitors)
         used = {name for entry in self.waiting for name in entry.predicate.names()}
-        self.scores = {name: decision.values.item(rules.indices[name]) for name in used}  # This choice's own.
+        self.scores = {name: decision.values[rules.indices[name]] for name in used}  # This choice's own.
         self.scores = {name: score if math.isfinite(score) else math.nan for name, score in self.scores.items()}
         self.scores |= {rules.names[index]: -math.inf for index in self.peaks}
         self.failed = False

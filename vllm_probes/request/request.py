@@ -1,9 +1,9 @@
 """One prompt's way through the server. The choices of an `n > 1` request share it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+
+import msgspec
 
 from ..core.messages import Message, Tool
 from ..core.spans import Spans, TokenIds
@@ -22,7 +22,7 @@ class Status(Enum):
     ENDED = auto()  # Every choice has, and the audit log and the metrics have been told.
 
 
-class Origin(NamedTuple):
+class Origin(msgspec.Struct, frozen=True):
     """What rendering knows of a prompt."""
 
     number: int  # Among its call's prompts.
@@ -33,8 +33,7 @@ class Origin(NamedTuple):
     obstacle: str | None = None
 
 
-@dataclass(eq=False, slots=True)
-class RoutedRequest:
+class RoutedRequest(msgspec.Struct, eq=False):
     id: str
     call: Call
     origin: Origin
@@ -44,7 +43,7 @@ class RoutedRequest:
     choices: int = 1
     status: Status = Status.ADMITTED
     rules: ServedRules | None = None  # None if it is not scored.
-    task: Decide | Route | Pass = field(default_factory=Pass)
+    task: Decide | Route | Pass = msgspec.field(default_factory=Pass)
     spans: Spans | None = None
     demands_format: bool = False
     has_media: bool = False
@@ -54,7 +53,7 @@ class RoutedRequest:
     verdict: Verdict | None = None
     decision: Decision | None = None
     action: Action = GENERATE  # What is done, which may be less than the route asks for.
-    finish_reasons: list[str] = field(default_factory=list)
+    finish_reasons: list[str] = []
 
     @property
     def is_monitored(self) -> bool:

@@ -4,7 +4,6 @@ front end --Task--> scheduler --StepOrders--> runner --StepScores--> scheduler -
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -63,7 +62,7 @@ class Pass(_Task):
 Task = Decide | Route | Pool | Capture | Pass
 
 
-class Order(NamedTuple):
+class Order(msgspec.Struct, frozen=True):
     """Goes with a request each time it is sent to the runner, so it survives preemption."""
 
     regions: list[Region] | None = None
@@ -71,12 +70,12 @@ class Order(NamedTuple):
     strengths: dict[int, float] | None = None  # By slot.
 
 
-class StepOrders(NamedTuple):
+class StepOrders(msgspec.Struct, frozen=True):
     orders: dict[str, Order]  # By request.
     copies: dict[int, int]  # Blocks of the score table, by target. All are read before any is written.
 
 
-class StepScores(NamedTuple):
+class StepScores(msgspec.Struct, frozen=True):
     finished: list[str]  # The requests whose prompts ended in this step,
     counts: list[int]  # how many rows each has,
     rows: np.ndarray | None  # and the rows: pooled regions, or captured tokens.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ..core.readout import Readout, Regions
+from ..core.readout import Readout, Regions, all_finite
 from ..core.spans import Spans
 from .actions import Effect
 from .circuit import Circuit
@@ -61,37 +61,45 @@ class Decider:
 
     def judge(self, raw_scores: np.ndarray, counts: Sequence[int]) -> list[Verdict]:
         """raw_scores: [views, probes]. `counts` says how many of them each prompt has."""
-        biases, required, enforced, sticky = self._arrays
-        scores, count = raw_scores + biases, len(self.effects)
-        is_whole = np.isfinite(scores).all()
+        scores = raw_scores + self._arrays.biases
+        is_whole = all_finite(scores)
         matches = self.conditions(scores if is_whole else np.where(np.isfinite(scores), scores, np.nan))
-        steers = matches[:, count:]
-        matches = now = np.concatenate([matches[:, :count], self._none[: len(scores)]], 1)
-        broken = None if is_whole else np.isnan(scores)
-        if len(counts) < len(scores):
-            firsts = np.cumsum(counts) - counts
+        firsts = None if len(counts) == len(scores) else np.cumsum(counts) - counts
+        packed, size = (scores if firsts is None else scores[firsts]).tobytes(), scores.itemsize * len(self.biases)
+        verdicts = [Verdict(packed[start : start + size]) for start in range(0, len(packed), size)]
+        if True in matches.tobytes():  # In most steps nothing matches.
+            self._choose_routes(verdicts, matches[:, : len(self.effects)], firsts)
+            steers = (matches if firsts is None else matches[firsts])[:, len(self.effects) :]
+            for row, entry in np.argwhere(steers).tolist() if self.strengths else ():
+                verdicts[row].steers += (entry,)
+        if not is_whole:
+            broken = np.isnan(scores)
+            self._mark_broken(verdicts, broken if firsts is None else np.logical_or.reduceat(broken, firsts))
+        return verdicts
+
+    def _choose_routes(self, verdicts: list[Verdict], matches: np.ndarray, firsts: np.ndarray | None) -> None:
+        """matches: [views, routes]. `firsts` are the prompts' own views, unless that is all of them."""
+        enforced, sticky, none = self._arrays.enforced, self._arrays.sticky, len(self.effects)
+        matches = now = np.concatenate([matches, np.ones((len(matches), 1), bool)], 1)
+        if firsts is not None:
             # An earlier turn passes on the route that it took or would have taken, if that is sticky.
             taken, rows = np.zeros_like(matches), np.arange(len(matches))
             taken[rows, (matches & enforced).argmax(1)] = taken[rows, matches.argmax(1)] = True
-            scores, steers, now = scores[firsts], steers[firsts], matches[firsts]
+            now = matches[firsts]
             matches = now | np.logical_or.reduceat(taken & sticky, firsts)
-            broken = None if broken is None else np.logical_or.reduceat(broken, firsts)
-
         winners, leaders = (matches & enforced).argmax(1).tolist(), matches.argmax(1).tolist()
-        verdicts = [
-            Verdict(row.tobytes(), NONE if winner == count else winner, NONE if leader == winner else leader)
-            for row, winner, leader in zip(scores, winners, leaders, strict=True)
-        ]
-        for verdict, own, leader in zip(verdicts, now, leaders, strict=True) if matches is not now else ():
-            verdict.is_sticky = not own[leader if verdict.route == NONE else verdict.route]
-        for row, entry in np.argwhere(steers).tolist() if self.strengths else ():
-            verdicts[row].steers += (entry,)
-        for row in np.flatnonzero(broken.any(1)).tolist() if broken is not None else ():
-            verdict = verdicts[row]
-            verdict.is_broken, verdict.shadow_route = True, NONE
-            if broken is not None and (broken[row] & required).any():
-                verdicts[row] = Verdict(verdict.scores, is_broken=True, fails=True)
-        return verdicts
+        for row, (verdict, winner, leader) in enumerate(zip(verdicts, winners, leaders, strict=True)):
+            if leader != none:
+                verdict.route = NONE if winner == none else winner
+                verdict.shadow_route = NONE if leader == winner else leader
+                verdict.is_sticky = not now[row, leader if winner == none else winner]
+
+    def _mark_broken(self, verdicts: list[Verdict], broken: np.ndarray) -> None:
+        """broken: [prompts, probes]."""
+        for row in np.flatnonzero(broken.any(1)).tolist():
+            if (broken[row] & self._arrays.required).any():
+                verdicts[row] = Verdict(verdicts[row].scores, fails=True)
+            verdicts[row].is_broken, verdicts[row].shadow_route = True, NONE
 
     def without_scores(self) -> Verdict:
         return self.judge(np.full((1, len(self.biases)), np.nan), [1])[0]
@@ -104,7 +112,3 @@ class Decider:
     @cached_property
     def _has_sticky(self) -> bool:
         return any(self.sticky)
-
-    @cached_property
-    def _none(self) -> np.ndarray:
-        return np.broadcast_to(True, (1 << 40, 1))

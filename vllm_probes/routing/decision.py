@@ -1,12 +1,11 @@
 """What was done to one prompt, in the policy's own names."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-
-import numpy as np
-
-NO_SCORES = np.empty(0)
+from itertools import compress
+from operator import attrgetter
 
 
 @dataclass(repr=False, eq=False)
@@ -17,7 +16,7 @@ class Decision:
     action: str = "generate"
     policy: str = ""
     names: Sequence[str] = ()  # The probes,
-    values: np.ndarray = field(default_factory=lambda: NO_SCORES)  # and their scores: not finite where there is none.
+    values: "array[float]" = field(default_factory=lambda: array("d"))  # and their scores, finite where they have one.
     shadow_route: str | None = None
     sticky: bool = False  # An earlier turn took the route.
     steered: list[str] = field(default_factory=list)
@@ -53,8 +52,9 @@ class Decision:
         report: dict[str, object] = {"route": self.route, "action": self.action, "policy": self.policy}
         if scores:
             report["scores"] = self.scores
-        own = vars(self)
-        return report | {key: own[key] for key in _OPTIONAL_KEYS if own[key]}
+        optional = _optional_values(self)
+        report.update(compress(zip(_OPTIONAL_KEYS, optional, strict=True), optional))
+        return report
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Decision) and self.report() == other.report()
@@ -64,4 +64,5 @@ class Decision:
 
 
 _OPTIONAL_KEYS = [each.name for each in fields(Decision)][5:]
+_optional_values = attrgetter(*_OPTIONAL_KEYS)
 KEYS = frozenset(["route", "action", "policy", "scores", *_OPTIONAL_KEYS])

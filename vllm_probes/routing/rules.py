@@ -1,8 +1,8 @@
 """A policy's entries over one set of probes: the decider for the scheduler, and the meaning of its verdicts."""
 
+import math
+from array import array
 from collections.abc import Mapping
-
-import numpy as np
 
 from ..core.columns import Columns
 from ..core.readout import Readout
@@ -44,9 +44,9 @@ class Rules:
         A request `stays` when its hand-off has failed.
         """
         file, action = self.file, GENERATE
-        decision = Decision(None, "generate", self.digest, self.names, np.frombuffer(verdict.scores))
+        decision = Decision(None, "generate", self.digest, self.names, array("d", verdict.scores))
         if verdict.is_broken:
-            decision.error = f"a probe score is {'missing' if np.isnan(decision.values).all() else 'not finite'}"
+            decision.error = f"a probe score is {'missing' if all(map(math.isnan, decision.values)) else 'not finite'}"
         if verdict.fails:
             decision.action = "error"
             return decision, action

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -74,7 +74,7 @@ class AuditLog:
     def _record(self, ended: float, request: RoutedRequest) -> dict[str, object]:
         call, decision = request.call, request.decision
         record: dict[str, object] = {
-            "time": datetime.fromtimestamp(ended, UTC).isoformat(timespec="milliseconds"),
+            "time": f"{_second(int(ended))}.{int(ended % 1 * 1000):03d}+00:00",
             "request_id": request.id,
             "trace_id": call.trace_id,
             "tenant": call.tenant,
@@ -127,6 +127,11 @@ class AuditLog:
         if time.monotonic() >= self.next_warning:
             logger.error("vllm-probes: %d audit lines are lost: %s", self.unreported, cause)
             self.unreported, self.next_warning = 0, time.monotonic() + WARN_SECONDS
+
+
+@lru_cache(1)
+def _second(epoch_seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(epoch_seconds))
 
 
 def _line(record: dict[str, object]) -> bytes:

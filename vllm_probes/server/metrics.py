@@ -4,6 +4,7 @@ import asyncio
 import collections
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
@@ -58,8 +59,9 @@ class Metrics:
             self.errors.labels(kind)
         for reason in ("invalid", "needs_restart"):
             self.reload_failures.labels(reason)
+        self.scores_of = cache(self.scores.labels)
         for name in served.root.policy.probes:
-            self.scores.labels(name)
+            self.scores_of(name)
         self.ended: list[RoutedRequest] = []
         self.observe = self.ended.append
         self.hidden: Mix[tuple[Decision, list[Series]]] = Mix()
@@ -136,12 +138,12 @@ class Metrics:
         for decision in decisions:
             by_probes[id(decision.names)].append(decision)
         for own in by_probes.values():
-            scores, width = np.array([decision.values for decision in own]), len(_MIDDLES)  # [prompts, probes]
-            cells = np.searchsorted(SCORE_BUCKETS, scores) + width * np.arange(scores.shape[1])
-            counts = np.bincount(cells[np.isfinite(scores)], minlength=width * scores.shape[1]).reshape(-1, width)
-            for name, buckets, total in zip(own[0].names, counts.tolist(), (counts @ _MIDDLES).tolist(), strict=True):
-                histogram = self.scores.labels(name)  # It has no public way to take many values at once.
+            names, width = own[0].names, len(_MIDDLES)
+            scores = np.frombuffer(b"".join([decision.values for decision in own])).reshape(len(own), len(names))
+            cells = np.searchsorted(SCORE_BUCKETS, scores) + width * np.arange(len(names))
+            counts = np.bincount(cells[np.isfinite(scores)], minlength=width * len(names)).reshape(-1, width)
+            histograms = list(map(self.scores_of, names))  # They have no public way to take many values at once.
+            for histogram, total in zip(histograms, (counts @ _MIDDLES).tolist(), strict=True):
                 histogram._sum.inc(total)
-                for bucket, count in zip(histogram._buckets, buckets, strict=True):
-                    if count:
-                        bucket.inc(count)
+            for (probe, bucket), count in zip(np.argwhere(counts).tolist(), counts[counts > 0].tolist(), strict=True):
+                histograms[probe]._buckets[bucket].inc(count)

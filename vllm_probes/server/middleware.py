@@ -87,7 +87,7 @@ class ProbesMiddleware:
             dialect.demands_format,
             dialect.obstacle,
             template_options=dialect.template_options,
-            messages=dialect.messages,
+            messages=dialect.messages if self.service.audits_prompts else None,
             hands_off=bool(policy.handoffs),
         )
 

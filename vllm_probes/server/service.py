@@ -41,7 +41,7 @@ class Service:
         shield_operator_text(state, front_end.renderer)
         self.canaries = Canaries(engine, front_end, state.openai_serving_models.lora_requests)
 
-        self.metrics = Metrics(front_end.served)
+        self.metrics, self.audits_prompts = Metrics(front_end.served), settings.audit_prompts
         front_end.observers.append(self.metrics.observe)
         if settings.audit_log:
             self.audit = AuditLog(

@@ -1,7 +1,6 @@
 """What the scheduler knows of requests that are not routed yet, and their verdicts."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -15,8 +14,7 @@ KEPT_VERSIONS = 4  # Of each policy. A request keeps the version that it began w
 decode_task = msgspec.json.Decoder(Task).decode
 
 
-@dataclass(slots=True)
-class Job:
+class Job(msgspec.Struct):
     task: Task | None  # None if the request did not pass through our front end.
     plan: Plan | None = None
     order: Order = Order()

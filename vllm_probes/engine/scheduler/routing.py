@@ -69,7 +69,8 @@ class RoutingScheduler(StockScheduler):
 
     def _orders(self, new_requests: list[NewRequestData]) -> dict[str, Order]:
         orders = {}
-        for request_id in (new.req_id for new in new_requests):
+        for new in new_requests:
+            request_id = new.req_id
             if (job := self.jobs.get(request_id)) is not None:
                 orders[request_id] = job.order
                 if self.must_hold and job.plan and (job.plan.leads or any(job.plan.decider.strengths)):

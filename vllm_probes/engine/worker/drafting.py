@@ -7,6 +7,7 @@ from typing_extensions import override
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu.model_runner import ExecuteModelState
 
 from .runner import ProbeRunner
 
@@ -27,5 +28,5 @@ class DraftingRunner(ProbeRunner):
         return result
 
     @override
-    def aux_states(self) -> Sequence[Tensor] | None:
+    def aux_states(self, state: ExecuteModelState) -> Sequence[Tensor] | None:
         return self.all_aux_states

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from operator import attrgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
@@ -16,7 +17,7 @@ _stock_fields = attrgetter(*(field.name for field in fields(ModelRunnerOutput)))
 
 
 class AsyncScoredOutput(AsyncModelRunnerOutput):
-    """Queues the scores' copy ahead of vLLM's own on the same stream, so that vLLM's event covers it."""
+    """vLLM's event covers the scores: its copies wait for our kernels, and ours go ahead on the same stream."""
 
     inner: AsyncModelRunnerOutput
 
@@ -24,16 +25,17 @@ class AsyncScoredOutput(AsyncModelRunnerOutput):
         self,
         finished: list[str],
         counts: list[int],
-        sources: tuple[Tensor | None, Tensor | None, Tensor | None],
+        sources: tuple[np.ndarray | Tensor | None, Tensor | None, Tensor | None],
         spare_blocks: range,
         main: torch.Stream,
         copy: torch.Stream,
     ) -> None:
-        """`sources` are the arrays of `StepScores`, on the device."""
+        """`sources` are the arrays of `StepScores`. Tensors are still on the device."""
         self.sources = sources  # Held, or their memory could be reused before the copy runs.
-        with stream(copy, main):
-            copy.wait_stream(main)
-            rows, tokens, token_starts = (None if source is None else async_copy_to_np(source) for source in sources)
+        rows, tokens, token_starts = [
+            source if source is None or isinstance(source, np.ndarray) else _copied(source, main, copy)
+            for source in sources
+        ]
         self.scores = StepScores(finished, counts, rows, tokens, token_starts, spare_blocks)
 
     @override
@@ -45,3 +47,9 @@ class AsyncScoredOutput(AsyncModelRunnerOutput):
     @override
     def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self.inner.get_kv_connector_output()
+
+
+def _copied(source: Tensor, main: torch.Stream, copy: torch.Stream) -> np.ndarray:
+    with stream(copy, main):
+        copy.wait_stream(main)
+        return async_copy_to_np(source)

@@ -11,7 +11,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
 
 from ...core.transforms import Transform
 from ...request.tasks import Order, StepOrders
@@ -80,7 +80,9 @@ class ProbeRunner(GPUModelRunner):
         )
         spare = self.load.spare_tokens // block_size + 1 if self.vllm_config.kv_transfer_config else 0
         self.spare_blocks = range(num_blocks, num_blocks + spare)
-        self.score_table = ScoreTable(weights, self.taps.dtype, num_blocks + spare, block_size, self.device)
+        self.score_table = ScoreTable(
+            weights, self.taps.dtype, num_blocks + spare, block_size, self.device, self.vllm_config
+        )
         self.watched = torch.tensor(self.load.watched, device=self.device) if self.load.watched else None
         nothing = torch.zeros(1, weights.shape[1], dtype=self.taps.dtype, device=self.device)
         self.score_table.write([nothing] * len(weights), self.score_slots.new_full((1,), -1), 1)
@@ -91,12 +93,12 @@ class ProbeRunner(GPUModelRunner):
         super().add_requests(scheduler_output)
         if not self.is_last_pp_rank:
             return
-        orders, copies = getattr(scheduler_output, ORDERS, NO_ORDERS)
-        for request_id, order in orders.items():
+        step: StepOrders = getattr(scheduler_output, ORDERS, NO_ORDERS)
+        for request_id, order in step.orders.items():
             if order.regions or order.capture_start is not None:
                 self.unscored[request_id] = order
-        if copies:
-            self.score_table.copy_blocks(zip(copies.values(), copies, strict=True))
+        if step.copies:
+            self.score_table.copy_blocks(zip(step.copies.values(), step.copies, strict=True))
         if scheduler_output.kv_cache_block_copies:  # The KV cache's copy-on-write.
             self.score_table.copy_blocks(scheduler_output.kv_cache_block_copies)
 
@@ -108,8 +110,7 @@ class ProbeRunner(GPUModelRunner):
 
     @override
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput | ModelRunnerOutput | None:
-        state = self.execute_model_state
-        scored = self.score_step(state.input_batch, self.aux_states()) if state and self.is_last_pp_rank else None
+        scored = self.score_step() if self.is_last_pp_rank else None
         output = super().sample_tokens(grammar_output)
         if scored is None:
             return output
@@ -117,12 +118,14 @@ class ProbeRunner(GPUModelRunner):
         scored.inner = output
         return scored
 
-    def aux_states(self) -> Sequence[Tensor] | None:
-        return self.execute_model_state and self.execute_model_state.aux_hidden_states
+    def aux_states(self, state: ExecuteModelState) -> Sequence[Tensor] | None:
+        return state.aux_hidden_states
 
-    def score_step(self, batch: InputBatch, aux_states: Sequence[Tensor] | None) -> AsyncScoredOutput | None:
+    def score_step(self) -> AsyncScoredOutput | None:
         """Scores every token, decoded ones too: a later turn of the conversation hits their blocks."""
-        hidden = self.taps.read(aux_states)
+        if (state := self.execute_model_state) is None:
+            return None
+        batch, hidden = state.input_batch, self.taps.read(self.aux_states(state))
         self.score_table.write(hidden, self.score_slots, batch.num_tokens)
         finished, counts, rows = (
             self._finish_prompts(batch, hidden) if self.unscored and batch.has_prefill else ([], [], None)
@@ -141,7 +144,7 @@ class ProbeRunner(GPUModelRunner):
 
     def _finish_prompts(
         self, batch: InputBatch, hidden: Sequence[Tensor]
-    ) -> tuple[list[str], list[int], Tensor | None]:
+    ) -> tuple[list[str], list[int], np.ndarray | Tensor | None]:
         """Host mirrors say which prompts end in this step, so nothing is read back from the device."""
         ends = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
         is_ending, table_rows = ends.tolist(), batch.idx_mapping_np.tolist()

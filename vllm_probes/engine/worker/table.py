@@ -10,17 +10,25 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.utils import torch_utils
+from vllm.config import VllmConfig
+from vllm.utils import platform_utils, torch_utils
 from vllm_probes_kernels.pool import pool
 from vllm_probes_kernels.project import PackedWeights, compile_tilings, project
 from vllm_probes_kernels.reference import pool_torch, project_torch
 
 from ...core.spec import require_choice
+from .mailboxes import REGION_FIELDS, Mailboxes
 
 
 class ScoreTable:
     def __init__(
-        self, weights: np.ndarray, dtype: torch.dtype, num_blocks: int, block_size: int, device: torch.device
+        self,
+        weights: np.ndarray,
+        dtype: torch.dtype,
+        num_blocks: int,
+        block_size: int,
+        device: torch.device,
+        config: VllmConfig,
     ) -> None:
         """weights: [taps, H, columns]; dtype: the activations'."""
         on_gpu = device.type == "cuda"
@@ -31,6 +39,11 @@ class ScoreTable:
         self.packed = PackedWeights(self.weights, dtype) if kernels == "triton" else None
         # NaN, so that a row which was never written fails its request instead of passing as a score.
         self.scores = torch.full((num_blocks * block_size, weights.shape[2]), torch.nan, device=device)
+        self.mailboxes = (
+            Mailboxes(config.max_concurrent_batches, config.scheduler_config.max_num_seqs, weights.shape[2])
+            if platform_utils.is_uva_available()  # Not under confidential computing.
+            else None
+        )
         if self.packed and on_gpu:
             compile_tilings(self.packed, self.scores)
 
@@ -40,11 +53,19 @@ class ScoreTable:
         else:
             project_torch(hidden, self.weights, slots, self.scores, num_tokens)
 
-    def pool(self, block_table: Tensor, regions: list[int]) -> Tensor:
-        """`regions` is flat. A launch of its own: a request can hit blocks that another fills in the same step."""
-        return self._pool(
-            self.scores, block_table, self.block_size, self._to_device(np.array(regions, np.int32).reshape(-1, 5))
-        )
+    def pool(self, block_table: Tensor, regions: list[int]) -> np.ndarray | Tensor:
+        """`regions` is flat. A launch of its own: a request can hit blocks that another fills in the same step.
+
+        An array is filled once the device has done this step's work. A tensor is still on the device.
+        """
+        count = len(regions) // REGION_FIELDS
+        if self.mailboxes is None:
+            uploaded = self._to_device(np.array(regions, np.int32).reshape(count, -1))
+            return self._pool(self.scores, block_table, self.block_size, uploaded)
+        box = self.mailboxes.take(count)
+        box.flat_regions[: len(regions)] = regions
+        self._pool(self.scores, block_table, self.block_size, box.device_regions, count, box.device_pooled)
+        return box.pooled[:count]
 
     @torch.inference_mode()
     def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
