@@ -24,7 +24,7 @@ from vllm_probes_kernels.launch import Argument, Launcher  # noqa: E402
 from vllm_probes_kernels.pool import pool  # noqa: E402
 from vllm_probes_kernels.project import PackedWeights, project  # noqa: E402
 from vllm_probes_kernels.reference import token_scores  # noqa: E402
-from vllm_probes_kernels.tiles import Hardware  # noqa: E402
+from vllm_probes_kernels.tiles import Hardware, terms_for  # noqa: E402
 
 from benchmarks.common import interleaved, print_machine, ratios, seconds, spread  # noqa: E402
 from vllm_probes.core.transforms import AdditiveTransform  # noqa: E402
@@ -35,7 +35,7 @@ LAUNCHES = 200  # Few enough that the GPU's queue never makes the host wait.
 
 
 def torch_project(hidden: Sequence[Tensor], weights: Tensor, slots: Tensor, table: Tensor) -> None:
-    """With bfloat16 weights, which is faster and less exact than ours."""
+    """With bfloat16 weights, which with few columns is less exact than ours."""
     table[slots] = token_scores(hidden, weights).float()
 
 
@@ -92,7 +92,8 @@ def time_shape(width: int, taps: int, probes: int, token_counts: Sequence[int]) 
             torch.empty_like(stacked),
         )
         project(hidden, packed, slots, table)
-        torch.testing.assert_close(table[slots].double(), token_scores(hidden, weights.double()), atol=1e-3, rtol=0)
+        used = weights if terms_for(probes, torch.bfloat16) == 2 else rounded
+        torch.testing.assert_close(table[slots].double(), token_scores(hidden, used.double()), atol=1e-3, rtol=0)
         sides: dict[str, Callable[[], object]] = {
             "ours": partial(project, hidden, packed, slots, table),
             "torch": partial(compiled_project, hidden, rounded, slots, table),
@@ -188,5 +189,6 @@ if __name__ == "__main__":
     check_replay()
     if ON_GPU:
         time_launch()
-    for shape in product((4096, 8192), (1, 4), (1, 16, 256)) if ON_GPU else [(64, 1, 2)]:
+    # 256 probes of the default recipe have 257 columns.
+    for shape in product((4096, 8192), (1, 4), (1, 16, 256, 257)) if ON_GPU else [(64, 1, 2)]:
         time_shape(*shape, (1, 64, 256, 4096, 16384) if ON_GPU else (1, 70))

@@ -58,14 +58,18 @@ def _inspect(launcher: Launcher, types: Sequence[str | tuple[str, ...]], arch: i
 
 def variants() -> Iterator[Report]:
     """Every tile shape that the launchers can choose, for sm_80 and sm_90."""
-    shapes = [(1, 4096, 1), (4, 4096, 16), (2, 2880, 32), (4, 8192, 1024)]  # taps, hidden, probes
+    shapes = [(1, 4096, 1), (4, 4096, 16), (2, 2880, 32), (4, 4096, 257), (4, 8192, 1024)]  # taps, hidden, probes
     for arch, (taps, hidden, probes), dtype in product(_GPUS, shapes, _POINTERS):
         values = _POINTERS[dtype]
         types = ((values,) * taps, ("i32",) * taps, values, "*fp32", "*i64", "*fp32", "*fp32", "*i32", "i32", "i32")
         label: Report = {"kernel": "project", "dtype": str(dtype), "taps": taps, "hidden": hidden, "probes": probes}
         tilings = PackedWeights(torch.ones(taps, hidden, probes), dtype, _GPUS[arch]).tilings
         for name, tiling in zip(("narrow", "wide"), tilings, strict=False):
-            yield label | {"tile": name} | _inspect(tiling.launcher, types, arch)
+            yield (
+                label
+                | {"tile": name, "tile_probes": tiling.launcher.constants["BLOCK_P"]}
+                | _inspect(tiling.launcher, types, arch)
+            )
     for arch, probes in product(_GPUS, (1, 2, 3, 1024)):
         label = {"kernel": "pool", "probes": probes}
         yield label | _inspect(pool_launcher(probes, 16), ("*fp32", "*i32", "*i32", "*fp32", "i32"), arch)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Launcher, pointers_key
-from .tiles import Hardware, Tile, tiles_for
+from .tiles import Hardware, Tile, terms_for, tiles_for
 
 MOST_WIDE_SPLITS = 4  # Each split adds a whole tile to memory, so a batch that needs more takes the narrow tile.
 
@@ -61,25 +61,25 @@ def project_kernel(
             products = tl.dot(x, w, products, input_precision="tf32x3")
     scores = tl.sum(tl.reshape(products, (BLOCK_T, BLOCK_P, TERMS)), 2)
 
-    probes = (tile % PROBE_TILES) * BLOCK_P + tl.arange(0, BLOCK_P)
-    wanted = is_token[:, None] & (probes[None, :] < PROBES)
     is_last = tl.num_programs(1) == 1
     if tl.num_programs(1) > 1:
         # The splits add up in a scratch tile. The last to arrive takes the sum and leaves zeros.
         cells = tl.arange(0, BLOCK_T)[:, None] * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
         cells_ptr = partials_ptr + tile * BLOCK_T * BLOCK_P + cells
-        tl.atomic_add(cells_ptr, scores, wanted, sem="relaxed")
+        tl.atomic_add(cells_ptr, scores, is_token[:, None], sem="relaxed")
         tl.debug_barrier()
         is_last = tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == tl.num_programs(1) - 1
         if is_last:
-            scores = tl.load(cells_ptr, wanted, 0.0, volatile=True)
+            scores = tl.load(cells_ptr, is_token[:, None], 0.0, volatile=True)
             tl.debug_barrier()
-            tl.store(cells_ptr, 0.0, wanted)
+            tl.store(cells_ptr, 0.0, is_token[:, None])
             tl.store(arrivals_ptr + tile, 0)
     if is_last:
+        probes = (tile % PROBE_TILES) * BLOCK_P + tl.arange(0, BLOCK_P)
         slots = tl.load(slots_ptr + tokens, is_token, -1).to(tl.int64)
         scores *= tl.load(scales_ptr + probes)[None, :]
-        tl.store(table_ptr + slots[:, None] * PROBES + probes[None, :], scores, wanted & (slots[:, None] >= 0))
+        wanted = (slots[:, None] >= 0) & (probes[None, :] < PROBES)
+        tl.store(table_ptr + slots[:, None] * PROBES + probes[None, :], scores, wanted)
 
 
 class Tiling:
@@ -118,9 +118,10 @@ class Tiling:
 class PackedWeights:
     """Float32 weights [taps, H, probes], laid out for activations of one dtype.
 
-    Tensor cores multiply like by like, and one 16-bit number keeps too little of a weight. So each
-    weight is the sum of two, in neighbouring columns of the same matmul. Each probe is scaled to
-    at most 1 first, which keeps the smaller term inside float16's range.
+    Tensor cores multiply like by like. Where it costs no time, each weight is the sum of two 16-bit
+    terms, in neighbouring columns of the same matmul. With more probes it is rounded to one, which
+    is as coarse as the activation that it multiplies. Each probe is scaled to at most 1 first,
+    which keeps its terms inside float16's range.
 
     It owns the kernel's scratch space, so launches that share it must share a stream.
     """
@@ -128,8 +129,7 @@ class PackedWeights:
     def __init__(self, weights: Tensor, dtype: torch.dtype, hardware: Hardware | None = None) -> None:
         self.taps, self.hidden, self.probes = weights.shape
         hardware = hardware or Hardware.of(weights.device)
-        terms = 1 if dtype == torch.float32 else 2
-        tiles = tiles_for(self.probes, terms, hardware)
+        terms, tiles = terms_for(self.probes, dtype), tiles_for(self.probes, dtype, hardware)
         self.tilings = [Tiling(tile, weights, terms, hardware) for tile in tiles]
 
         # Padded to whole tiles of the widest shape, so that no tiling masks its loads of weights.
@@ -146,7 +146,7 @@ class PackedWeights:
 
     def tiling_for(self, num_tokens: int) -> Tiling:
         widest = self.tilings[-1]
-        fills_gpu = widest.count_tiles(num_tokens) * MOST_WIDE_SPLITS >= widest.target_programs
+        fills_gpu = widest.target_programs // widest.count_tiles(num_tokens) <= MOST_WIDE_SPLITS
         return widest if fills_gpu else self.tilings[0]
 
 

@@ -12,7 +12,8 @@ def check(hidden, weights, slots, packed):
     table = torch.full((int(slots.max()) + 2, weights.shape[2]), 7.0, device=slots.device)
     expected = table.double()
     project(hidden, packed, slots, table)
-    project_torch(hidden, weights.double(), slots, expected)
+    # Beyond 32 probes, a weight has the activations' own precision.
+    project_torch(hidden, (weights.to(hidden[0].dtype) if weights.shape[2] > 32 else weights).double(), slots, expected)
     # Relative to the size of the terms, which is what rounding errors scale with.
     scale = token_scores(
         [tap[: len(slots)].square() for tap in map(torch.Tensor.double, hidden)], weights.double() ** 2
@@ -24,7 +25,7 @@ def check(hidden, weights, slots, packed):
 @pytest.mark.parametrize("hardware", [None, Hardware(8, 0)])
 @pytest.mark.parametrize(
     ("tokens", "taps", "width", "probes"),
-    [(1, 1, 1, 1), (65, 4, 576, 3), (130, 2, 131, 17), (9, 6, 64, 33), (3, 1, 70, 1024)],
+    [(1, 1, 1, 1), (65, 4, 576, 3), (130, 2, 131, 17), (9, 6, 64, 32), (9, 6, 64, 33), (3, 1, 70, 1024)],
 )
 def test_matches_float64(device, dtype, hardware, tokens, taps, width, probes):
     hidden = [torch.randn(tokens, width, device=device).to(dtype) for _ in range(taps)]
@@ -64,11 +65,11 @@ def test_nan_stays_in_its_row_and_launch(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("sms", "splits"), [(4, 1), (12, 3)])
-def test_narrow_and_wide_tiles_take_turns_on_the_same_weights(device, dtype, sms, splits):
+@pytest.mark.parametrize(("probes", "sms", "splits"), [(130, 2, 1), (130, 6, 3), (257, 18, 3)])
+def test_narrow_and_wide_tiles_take_turns_on_the_same_weights(device, dtype, probes, sms, splits):
     if device == "cuda" and Hardware.of(torch.device(device, 0)).shared_bytes < H100.shared_bytes:
         pytest.skip("this GPU has no room for the wide tile")
-    weights = torch.randn(2, 131, 130, device=device)
+    weights = torch.randn(2, 131, probes, device=device)
     packed = PackedWeights(weights, dtype, H100._replace(sms=sms))
     narrow, wide = packed.tilings
     assert packed.tiling_for(150) is wide and wide.grid(150)[1] == splits
@@ -76,6 +77,15 @@ def test_narrow_and_wide_tiles_take_turns_on_the_same_weights(device, dtype, sms
     for tokens in (150, 3, 150):
         hidden = [torch.randn(tokens, 131, device=device).to(dtype) for _ in range(2)]
         check(hidden, weights, torch.randperm(2 * tokens, device=device)[:tokens], packed)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounded_weights_of_any_size_err_no_more_than_rounded_activations(device, dtype):
+    hidden, table = torch.randn(64, 512, device=device), torch.zeros(64, 40, device=device)
+    weights = torch.randn(1, 512, 40, device=device) * torch.logspace(-9, 6, 40, device=device)
+    project([hidden.to(dtype)], PackedWeights(weights, dtype), torch.arange(64, device=device), table)
+    exact, coarse = (token_scores([each], weights.double()) for each in (hidden, hidden.to(dtype)))
+    assert ((table - coarse).norm(dim=0) / (coarse - exact).norm(dim=0)).max() < 1.6
 
 
 def test_compiling_ahead_writes_no_score(device):
