@@ -12,13 +12,13 @@ import random
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from safetensors.torch import save_file
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 KV_TOKENS = 28_000  # Room for the largest load without preemption.
 ANY_CANARY = 1e3  # Random weights give no scores worth checking.
+Sizes = TypeVar("Sizes", bound=NamedTuple)
 
 
 class Shape(NamedTuple):
@@ -88,10 +89,6 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
     return arguments
 
 
-def shrunk(sizes: Sequence[int], factor: int) -> list[int]:
-    return [max(size // factor, 1) for size in sizes]
-
-
 def write_model(folder: Path, source: str, shape: Shape) -> str:
     """A configuration and a tokenizer, for vLLM to fill with random weights."""
     sizes = {
@@ -122,6 +119,20 @@ def hold(file: Path | None) -> None:
     print("all sides are up", flush=True)
     while file and file.exists():
         time.sleep(0.2)
+
+
+def compare_loads(
+    arguments: argparse.Namespace, loads: Mapping[str, Sizes], timers: Mapping[str, Callable[[Sizes, str], float]]
+) -> None:
+    """A side's timer takes a load and a seed. All sides get the same prompts, and no round hits another's cache."""
+    hold(arguments.hold)
+    for name, sizes in loads.items():
+        load = sizes._make(max(size // arguments.shrink, 1) for size in sizes)
+        sides = {
+            side: lambda number, timer=timer, name=name, load=load: timer(load, f"{name} {number}")
+            for side, timer in timers.items()
+        }
+        print_extra_times(f"{arguments.shape}, {name}, {load}", interleaved(sides, arguments.rounds))
 
 
 def print_extra_times(label: str, times: dict[str, list[float]]) -> None:
@@ -206,8 +217,8 @@ def resident_engines(sides: Sequence[str], model: str, shape: Shape) -> Iterator
             process.join()
 
 
-def ask(pipe: Connection, name: str, load: Load, number: int) -> float:
-    pipe.send((load, f"{name} {number}"))  # All sides get the same prompts, and no round hits another's cache.
+def ask(pipe: Connection, load: Load, seed: str) -> float:
+    pipe.send((load, seed))
     return pipe.recv()
 
 
@@ -218,11 +229,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder, "model"), arguments.model, shape)
         with resident_engines(arguments.sides, model, shape) as pipes:
-            hold(arguments.hold)
-            for name, sizes in LOADS.items():
-                load = Load(*shrunk(sizes, arguments.shrink))
-                sides = {side: partial(ask, pipe, name, load) for side, pipe in pipes.items()}
-                print_extra_times(f"{arguments.shape}, {name}, {load}", interleaved({**sides}, arguments.rounds))
+            compare_loads(arguments, LOADS, {side: partial(ask, pipe) for side, pipe in pipes.items()})
 
 
 if __name__ == "__main__":

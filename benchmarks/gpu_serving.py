@@ -17,17 +17,8 @@ from typing import NamedTuple
 import aiohttp
 import uvloop
 
-from benchmarks.common import interleaved, print_machine
-from benchmarks.gpu_offline import (
-    SHAPES,
-    Shape,
-    hold,
-    parse_arguments,
-    print_extra_times,
-    shrunk,
-    write_model,
-    write_side_policy,
-)
+from benchmarks.common import print_machine
+from benchmarks.gpu_offline import SHAPES, Shape, compare_loads, parse_arguments, write_model, write_side_policy
 from vllm_probes.cli.launch import VLLM_COMMAND, Server
 from vllm_probes.cli.serve import with_platform_defaults
 from vllm_probes.fitting.shipped import shipped
@@ -77,8 +68,8 @@ async def send_all(url: str, load: Load, waiting: list[str]) -> float:
         return time.perf_counter() - start
 
 
-def time_load(server: Server, name: str, load: Load, number: int) -> float:
-    return uvloop.run(send_all(server.url, load, prompts_for(load, f"{name} {number}")))
+def time_load(server: Server, load: Load, seed: str) -> float:
+    return uvloop.run(send_all(server.url, load, prompts_for(load, seed)))
 
 
 def start_server(side: str, model: str, shape: Shape) -> Server:
@@ -107,11 +98,7 @@ def main() -> None:
         servers = {side: stack.push(start_server(side, model, shape)) for side in arguments.sides}
         for server in servers.values():
             server.__enter__()
-        hold(arguments.hold)
-        for name, sizes in LOADS.items():
-            load = Load(*shrunk(sizes, arguments.shrink))
-            sides = {side: partial(time_load, server, name, load) for side, server in servers.items()}
-            print_extra_times(f"{arguments.shape}, {name}, {load}", interleaved({**sides}, arguments.rounds))
+        compare_loads(arguments, LOADS, {side: partial(time_load, server) for side, server in servers.items()})
 
 
 if __name__ == "__main__":

@@ -33,9 +33,16 @@ from vllm_probes.engine.settings import allowed_plugins
 from vllm_probes.server.metrics import PUBLISH_SECONDS
 
 REQUESTS, CLIENTS, ANSWER_TOKENS = 24, 32, 2
-IDLE_SECONDS = 6
+IDLE_SECONDS = 3
 OURS = OWNERS[:4]
 _numbers = count()
+
+
+def working_nanoseconds(pid: int) -> int:
+    """A process's CPU time, less that of Gloo's threads. They only poll, at a rate that varies too much to subtract."""
+    threads = [each for each in Path(f"/proc/{pid}/task").iterdir() if "gloo" in (each / "comm").read_text()]
+    polling = sum(int((each / "schedstat").read_text().split()[0]) for each in threads)
+    return time.clock_gettime_ns(~pid << 3 | 2) - polling  # Linux's id of another process's CPU clock.
 
 
 class BookedServer(Server):
@@ -54,8 +61,7 @@ class BookedServer(Server):
 
     def _clocks(self) -> np.ndarray:
         own = psutil.Process(self.process.pid)
-        # Linux's id of another process's CPU clock.
-        total = sum(time.clock_gettime_ns(~each.pid << 3 | 2) for each in [own, *own.children(recursive=True)])
+        total = sum(working_nanoseconds(each.pid) for each in [own, *own.children(recursive=True)])
         return np.array([*self.counters, total, time.monotonic_ns()])
 
     @cached_property

@@ -96,7 +96,7 @@ def book_ours(ledger: Ledger) -> None:
     from vllm_probes.engine.worker import output, runner
     from vllm_probes.server import audit, gate, metrics, middleware, reload
 
-    import_module("vllm.v1.worker.gpu.async_utils")
+    import_module("vllm.v1.worker.gpu.async_utils")  # Defines the outputs that ours wraps, which are booked to vLLM.
     mixins = {
         FRONT_END: [
             origins.MarkingRenderer,

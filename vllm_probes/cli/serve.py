@@ -51,9 +51,13 @@ def with_platform_defaults(flags: list[str]) -> list[str]:
     if not portable.select_if_needed():
         return flags
     print("Running vLLM on the CPU, which is meant for trials and tests.", file=sys.stderr)
+    return flags + _as_flags(portable.default_arguments(settings_named(flags)))
+
+
+def settings_named(flags: list[str]) -> set[str]:
+    """As vLLM's Python arguments, however a flag is spelled."""
     names = {flag.lstrip("-").split("=")[0].split(".")[0].replace("-", "_").removeprefix("no_") for flag in flags}
-    names |= {name for short, name in _SHORT_FLAGS.items() if any(flag.startswith(short) for flag in flags)}
-    return flags + _as_flags(portable.default_arguments(names))
+    return names | {name for short, name in _SHORT_FLAGS.items() if any(flag.startswith(short) for flag in flags)}
 
 
 def _as_flags(arguments: dict[str, object]) -> list[str]:

@@ -11,24 +11,14 @@ _NOUNS = {"routes": "route", "steer": "steer entry", "monitors": "monitor"}
 
 def acting(file: PolicyFile) -> dict[tuple[str, str], Entry]:
     """The entries that change answers, by section and name."""
-    return {
-        (section, entry.name): entry
-        for section, entries in file.sections.items()
-        for entry in entries
-        if file.enforces(entry) and entry.acts
-    }
+    return {key: entry for key, entry in file.named_entries.items() if file.enforces(entry) and entry.acts}
 
 
 def weakenings(old: Policy, new: Policy) -> Iterator[str]:
     """Errs towards naming a change: whether a new condition is weaker is the operator's to judge."""
-    if (
-        old.file.media == "refuse"
-        and old.file.mode == "enforce"
-        and (new.file.media, new.file.mode) != ("refuse", "enforce")
-    ):
+    if old.file.refuses_media and not new.file.refuses_media:
         yield "media are no longer refused"
-    moves = _threshold_moves(old, new)
-    entries = {(section, entry.name): entry for section, own in new.file.sections.items() for entry in own}
+    moves, entries = _threshold_moves(old, new), new.file.named_entries
     ranks = [
         {route.name: rank for rank, route in enumerate(file.routes) if file.enforces(route)}
         for file in (old.file, new.file)
@@ -98,10 +88,7 @@ def _raised_thresholds(condition: Predicate, moves: Mapping[str, float], sign: f
 
 def only_removed(before: PolicyFile, after: PolicyFile) -> set[tuple[str, str]]:
     """The entries that an edit removes, by section and name, if it adds none. A new one may be their replacement."""
-    old, new = (
-        {(section, entry.name) for section, entries in file.sections.items() for entry in entries}
-        for file in (before, after)
-    )
+    old, new = set(before.named_entries), set(after.named_entries)
     return old - new if new <= old else set()
 
 

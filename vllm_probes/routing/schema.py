@@ -163,8 +163,11 @@ class PolicyFile(_Section):
     @cached_property
     def changes_answers(self) -> bool:
         """Otherwise nothing is refused or failed on the policy's account."""
-        refuses_media = self.media == "refuse" and self.mode == "enforce"
-        return refuses_media or any(self.enforces(entry) and entry.acts for entry in self.entries)
+        return self.refuses_media or any(self.enforces(entry) and entry.acts for entry in self.entries)
+
+    @property
+    def refuses_media(self) -> bool:
+        return self.media == "refuse" and self.mode == "enforce"
 
     def edited(self, **changes: object) -> "PolicyFile":
         return PolicyFile.model_validate(self.model_dump(exclude_none=True) | changes)
@@ -176,6 +179,11 @@ class PolicyFile(_Section):
     @property
     def entries(self) -> list[Entry]:
         return [*self.routes, *self.steer, *self.monitors]
+
+    @property
+    def named_entries(self) -> dict[tuple[str, str], Entry]:
+        """By section and name."""
+        return {(section, entry.name): entry for section, entries in self.sections.items() for entry in entries}
 
     @cached_property
     def is_shadow(self) -> bool:

@@ -101,16 +101,18 @@ class Reloader:
         else:
             self.stale.discard(path)
             return served
-        if before is None:
-            return None
+        return before and self._salvage(before, file, previous)
+
+    def _salvage(self, before: ServedPolicy, file: PolicyFile | None, previous: PolicyFile | None) -> ServedPolicy:
+        """Of a refused edit. `file` is None if it is not well-formed, and `previous` is the last edit that was."""
         old = before.policy
         with suppress(Exception):  # The edited entries, over the probes and vectors that are running.
             if file and (file.probes, file.adapters) == (old.file.probes, old.file.adapters):
                 vectors = {entry.vectors: own for entry, own in zip(old.file.steer, old.vectors, strict=True)}
                 return self._prepare(replace(old, file=file, vectors=[vectors[entry.vectors] for entry in file.steer]))
         removed = only_removed(previous or old.file, file) if file else set()
-        with suppress(Exception):
-            return self._prepare(replace(old, file=with_stops(old.file, read_yaml(path), removed)))
+        with suppress(Exception):  # Only what stops enforcement. The bare YAML may say so even if the schema fails.
+            return self._prepare(replace(old, file=with_stops(old.file, read_yaml(old.path), removed)))
         return before
 
     def _prepare(self, policy: Policy) -> ServedPolicy:
