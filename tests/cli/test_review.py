@@ -88,6 +88,12 @@ def test_fit_reads_the_guesses_beside_the_first_file(tmp_path, out, names):
     assert [(row.messages, row.labels) for row in rows] == [([user("Sue?")], {"legal"}), (chat, set(names))]
 
 
+def test_a_response_probe_gives_no_label_whatever_its_monitor_is_called(tmp_path):
+    logged = line([user("Dose?")], {"medical": 1.0, "leak": 4.0}, monitors=["medical"], response_probes=["leak"])
+    assert run(tmp_path, [logged], out="out.csv") == 0
+    assert cells(tmp_path / "out.csv")[1][1] == "medical"
+
+
 def test_an_edit_to_the_text_stands_unless_it_would_lose_the_rest(tmp_path):
     for number, prompt in enumerate(["I am Ann", "I am Ann\r\n"]):
         run(tmp_path, [line([system("Be kind"), user(prompt)])], out=f"{number}.csv")

@@ -53,6 +53,15 @@ def test_prompts_stay_on_one_line_and_rotation_is_followed(tiny, ended, tmp_path
     assert [line["request_id"] for line in audit_lines(path)] == ["second"] and path.stat().st_mode & 0o077 == 0
 
 
+def test_a_line_with_its_prompt_names_the_response_probes_and_its_time(tiny, ended, tmp_path):
+    log, request = AuditLog(str(tmp_path / "audit.jsonl"), Mock(), tiny.reader.renderer), ended("a")
+    request.rules = request.call.policy.rules["base"]
+    log.pending.append((1799062343.0625, request))
+    log.close()
+    [line] = audit_lines(tmp_path / "audit.jsonl")
+    assert (line["response_probes"], line["time"]) == (["leak", "response_window"], "2027-01-04T11:32:23.062+00:00")
+
+
 def test_an_unwritable_path_stops_start_up(tmp_path):
     with pytest.raises(ValueError, match="cannot write the audit log"):
         AuditLog(str(tmp_path / "absent" / "audit.jsonl"), Mock())

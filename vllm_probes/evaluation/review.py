@@ -52,7 +52,7 @@ class Traffic:
     candidates: list[Candidate]  # Distinct in text, scored, and not labelled yet.
     labelled: list[str]  # The texts that are.
     tenants: set[str]
-    monitors: set[str]  # Those that fired. A probe of the same name is taken to read answers, which the log lacks.
+    response_probes: set[str]  # They read answers, which the log lacks.
 
     @classmethod
     def of(cls, lines: Iterable[Example], labelled: Iterable[Example] = (), tenant: str | None = None) -> "Traffic":
@@ -60,7 +60,7 @@ class Traffic:
         known = [text_of(row.messages[shown]) for row in labelled if (shown := _shown(row.messages)) is not None]
         found: dict[str, Candidate] = {}
         tenants: set[str] = set()
-        monitors: set[str] = set()
+        response_probes: set[str] = set()
         for line in lines:
             if not is_audit_line(line.fields):
                 raise ValueError(f"{line.place} is not from an audit log; serve with --audit-log and --audit-prompts")
@@ -68,7 +68,7 @@ class Traffic:
             shown, scores = _shown(line.messages), _scores(line)
             if tenant not in (None, own_tenant) or shown is None or not scores:
                 continue
-            monitors.update(_fired_monitors(line))
+            response_probes.update(_response_probes(line))
             key = _key(text_of(line.messages[shown]))
             times_seen = found[key].times_seen + 1 if key in found else 1
             found[key] = Candidate(line.messages, shown, line.tools, scores, str(line.fields["request_id"]), times_seen)
@@ -80,7 +80,7 @@ class Traffic:
             found.pop(_key(text), None)
         if not found:
             raise ValueError("every prompt in the log is labelled already")
-        return cls(list(found.values()), known, tenants, monitors)
+        return cls(list(found.values()), known, tenants, response_probes)
 
 
 def _shown(messages: Sequence[Message]) -> int | None:
@@ -98,8 +98,9 @@ def _scores(line: Example) -> dict[str, float]:
     return {name: score for name, score in scores.items() if isinstance(score, int | float) and math.isfinite(score)}
 
 
-def _fired_monitors(line: Example) -> Iterator[str]:
-    for key in ("monitors", "shadow_monitors"):
+def _response_probes(line: Example) -> Iterator[str]:
+    """A log from 0.1.0 does not list them. There, a probe named like a monitor that fired is taken for one."""
+    for key in ("response_probes",) if "response_probes" in line.fields else ("monitors", "shadow_monitors"):
         if isinstance(names := line.fields.get(key), list):
             yield from map(str, names)
 
@@ -114,7 +115,7 @@ def most_worth_labelling(traffic: Traffic, count: int, only: Sequence[str] = ())
     if unknown := sorted(set(only) - names):
         raise ValueError(f"the log has no scores for {unknown[0]!r}; it has {', '.join(sorted(names)[:20])}")
     # `fit` reads a missing label as a negative, so the guess covers more probes than the picks are for.
-    guessed = (names - traffic.monitors) | set(only)
+    guessed = (names - traffic.response_probes) | set(only)
     if not (probes := set(only) or guessed):
         raise ValueError("the log has only monitors' scores, and it does not hold the answers that they read")
     candidates = [candidate for candidate in traffic.candidates if not probes.isdisjoint(candidate.scores)]

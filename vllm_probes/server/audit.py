@@ -92,6 +92,8 @@ class AuditLog:
             **(decision.report() if decision else {}),
         }
         if self.renderer:
+            if request.rules and request.rules.watched:  # `review` must not label a prompt by its answer's scores.
+                record["response_probes"] = [request.rules.names[index] for index in request.rules.watched]
             messages = request.origin.messages or _messages_among_tokens(request, self.renderer)
             prompt = self.renderer.decode(list(request.token_ids)) or "\n".join(map(text_of, messages))
             record |= {"prompt": prompt, "messages": messages} | (
