@@ -65,11 +65,8 @@ def variants() -> Iterator[Report]:
         label: Report = {"kernel": "project", "dtype": str(dtype), "taps": taps, "hidden": hidden, "probes": probes}
         tilings = PackedWeights(torch.ones(taps, hidden, probes), dtype, _GPUS[arch]).tilings
         for name, tiling in zip(("narrow", "wide"), tilings, strict=False):
-            yield (
-                label
-                | {"tile": name, "tile_probes": tiling.launcher.constants["BLOCK_P"]}
-                | _inspect(tiling.launcher, types, arch)
-            )
+            label |= {"tile": name, "tile_probes": tiling.launcher.constants["BLOCK_P"]}
+            yield label | _inspect(tiling.launcher, types, arch)
     for arch, probes in product(_GPUS, (1, 2, 3, 1024)):
         label = {"kernel": "pool", "probes": probes}
         yield label | _inspect(pool_launcher(probes, 16), ("*fp32", "*i32", "*i32", "*fp32", "i32"), arch)

@@ -11,6 +11,7 @@ from .launch import Launcher, pointers_key
 from .tiles import Hardware, Tile, terms_for, tiles_for
 
 MOST_WIDE_SPLITS = 4  # Each split adds a whole tile to memory, so a batch that needs more takes the narrow tile.
+Grid = tuple[int, int, int]  # Tiles, splits, and steps per split.
 
 
 # The counts are not specialised, so no batch size causes a compilation.
@@ -106,13 +107,13 @@ class Tiling:
         self.launcher = Launcher(project_kernel, constants)
 
     def count_tiles(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.tile_tokens) * self.probe_tiles  # triton.cdiv is too slow for every step.
+        return triton.cdiv(num_tokens, self.tile_tokens) * self.probe_tiles
 
-    def grid(self, num_tokens: int) -> tuple[int, int, int]:
-        """Tiles, splits and steps per split. A small batch splits the hidden axis to fill the GPU."""
+    def grid(self, num_tokens: int) -> Grid:
+        """A small batch splits the hidden axis to fill the GPU."""
         tiles = self.count_tiles(num_tokens)
-        steps_per_split = -(-self.steps // max(self.target_programs // tiles, 1))
-        return tiles, -(-self.steps // steps_per_split), steps_per_split
+        steps_per_split = triton.cdiv(self.steps, max(self.target_programs // tiles, 1))
+        return tiles, triton.cdiv(self.steps, steps_per_split), steps_per_split
 
 
 class PackedWeights:
@@ -143,6 +144,7 @@ class PackedWeights:
         high = scaled.to(dtype)
         low = (scaled - high.float()).to(dtype)
         self.values = torch.stack([high, low][:terms], 1).flatten(0, 1)  # [probes * terms, K]
+        self.schedules: dict[int, tuple[Tiling, Grid]] = {}  # By the number of tokens, which steps repeat.
 
     def tiling_for(self, num_tokens: int) -> Tiling:
         widest = self.tilings[-1]
@@ -159,8 +161,12 @@ def project(
     contiguous. This runs in every engine step, so it touches each tensor as little as it can.
     """
     num_tokens = len(slots) if num_tokens is None else num_tokens
-    if num_tokens:
-        _launch(weights.tiling_for(num_tokens), hidden, weights, slots, table, num_tokens)
+    if not num_tokens:
+        return
+    if (schedule := weights.schedules.get(num_tokens)) is None:
+        tiling = weights.tiling_for(num_tokens)
+        schedule = weights.schedules[num_tokens] = tiling, tiling.grid(num_tokens)
+    _launch(*schedule, hidden, weights, slots, table, num_tokens)
 
 
 def compile_tilings(weights: PackedWeights, table: Tensor) -> None:
@@ -168,18 +174,24 @@ def compile_tilings(weights: PackedWeights, table: Tensor) -> None:
     hidden = [weights.values.new_zeros(1, weights.hidden)] * weights.taps
     no_slot = table.new_full((1,), -1, dtype=torch.int64)
     for tiling in weights.tilings:
-        _launch(tiling, hidden, weights, no_slot, table, 1)
+        _launch(tiling, tiling.grid(1), hidden, weights, no_slot, table, 1)
 
 
 def _launch(
-    tiling: Tiling, hidden: Sequence[Tensor], weights: PackedWeights, slots: Tensor, table: Tensor, num_tokens: int
+    tiling: Tiling,
+    grid: Grid,
+    hidden: Sequence[Tensor],
+    weights: PackedWeights,
+    slots: Tensor,
+    table: Tensor,
+    num_tokens: int,
 ) -> None:
     assert len(hidden) == weights.taps
     row_strides, column_strides = zip(*map(Tensor.stride, hidden), strict=True)
     if set(column_strides) != {1}:
         hidden = [tap.contiguous() for tap in hidden]
         row_strides = tuple(tap.stride(0) for tap in hidden)
-    tiles, splits, steps_per_split = tiling.grid(num_tokens)
+    tiles, splits, steps_per_split = grid
     # The other arguments belong to the weights, as the launcher does, and never change.
     key = pointers_key((*hidden, table)), row_strides, slots.dtype, num_tokens < 2**31
     tiling.launcher.launch(

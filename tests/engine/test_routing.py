@@ -16,9 +16,12 @@ from tests.support.engines import (
     recorded_steps,
     runner_of,
     scheduler_of,
+    use_policy,
 )
 from tests.support.sentences import SENTENCES
 from tests.support.tiny import CANNED, LONG, PREFIX, user
+from vllm_probes.core.messages import tool_exchange
+from vllm_probes.core.storage import save_probes
 
 
 @pytest.fixture(scope="module")
@@ -215,6 +218,17 @@ def test_missing_scores_fail_closed(tiny, llm):
     with patch.object(runner_of(llm), "score_step", lambda: None):
         (output,) = generate(llm, [tiny.encode("Hi")])
     assert (output.outputs[0].finish_reason, output.probes.error) == ("error", "a probe score is missing")
+
+
+def test_a_prompt_with_nothing_to_pool_is_answered_alone_and_beside_others(tiny, llm):
+    save_probes({"tool_window": tiny.probes["tool_window"]}, tiny.folder / "tool-probes")
+    plain, with_tool = user("Hi"), [*user("Hi"), *tool_exchange("f", "Sunny")]
+    expected = {"tool_window": pytest.approx(tiny.scores(tiny.encode(with_tool))["tool_window"], abs=TOLERANCE)}
+    with patch.object(llm.front_end, "served"):
+        use_policy(llm, tiny.policy("tools", probes="tool-probes", routes=[]))
+        for chats, scores in [([plain], [{}]), ([plain, with_tool, plain], [{}, expected, {}])]:
+            outputs = generate(llm, [tiny.encode(chat) for chat in chats], 2)
+            assert [(each.probes.scores, each.probes.error) for each in outputs] == [(own, None) for own in scores]
 
 
 def test_an_unstamped_request_is_rejected(tiny, llm):

@@ -40,10 +40,10 @@ class ServedRules(Rules):
                 self.longest_spans[probe.span] = min(length, self.longest_spans.get(probe.span, length))
 
     def is_uncalibrated(self, spans: Spans) -> bool:
-        return any(
-            spans.length > longest and sum(end - start for start, end in spans.ranges(span)) > longest
-            for span, longest in self.longest_spans.items()
-        )
+        for span, longest in self.longest_spans.items():
+            if spans.length > longest and sum(end - start for start, end in spans.ranges(span)) > longest:
+                return True
+        return False
 
 
 class ServedPolicy:

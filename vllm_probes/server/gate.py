@@ -18,7 +18,7 @@ class Gate:
         if not self.is_open:
             if message["type"] == "http.response.start":
                 self.start = message
-                self.is_stream = any(value.startswith(b"text/event-stream") for _, value in message["headers"])
+                self.is_stream = dict(message["headers"]).get(b"content-type", b"").startswith(b"text/event-stream")
                 return
             self.held.append(message.get("body", b""))
             if self.call.rejection or self.is_handed_off() or message.get("more_body") and not self._is_decided():

@@ -6,11 +6,12 @@ import msgspec
 import numpy as np
 from cachetools import LRUCache
 
-from ...core.readout import token_regions
+from ...core.readout import Regions
 from ...request.tasks import Capture, Decide, Order, Plan, Pool, Route, StepScores, Task
 from ...routing.decider import Verdict
 
 KEPT_VERSIONS = 4  # Of each policy. A request keeps the version that it began with while it is rendered.
+NO_ROWS = np.empty((0, 1), np.float32)  # From a step whose prompts all lack the spans that their probes read.
 decode_task = msgspec.json.Decoder(Task).decode
 
 
@@ -26,9 +27,7 @@ class Job(msgspec.Struct):
         if isinstance(task, Route) and task.verdict is not None:
             return cls(task, plan, verdict=task.verdict)
         if isinstance(task, Decide):
-            # The runner reports a prompt by its regions, so one without any gets one that no probe reads.
-            regions = [region for view in task.views for group in view for region in group]
-            return cls(task, plan, Order(regions or token_regions(0, 1)))
+            return cls(task, plan, Order([region for view in task.views for group in view for region in group]))
         if isinstance(task, Pool):
             return cls(task, order=Order(task.regions))
         return cls(task, order=Order(capture_start=task.start) if isinstance(task, Capture) else Order())
@@ -66,23 +65,31 @@ class Families:
         return verdict
 
 
+class _Batch(msgspec.Struct):
+    plan: Plan
+    jobs: list[Job] = []
+    views: list[list[Regions]] = []  # By job.
+    rows: list[int] = []
+
+
 def judge(jobs: dict[str, Job], scores: StepScores) -> None:
     """Gives each prompt that ended in this step its verdict or its rows, all those of one plan at once."""
-    assert scores.rows is not None
-    batches: dict[int, tuple[Plan, list[Job], list[Decide], list[int]]] = {}
+    rows = NO_ROWS if scores.rows is None else scores.rows
+    batches: dict[int, _Batch] = {}
     end = 0
     for request_id, count in zip(scores.finished, scores.counts, strict=True):
         start, end = end, end + count
         if (job := jobs.get(request_id)) is None:
             continue
         if job.plan is None or not isinstance(job.task, Decide):
-            job.rows = scores.rows[start:end].tobytes()
+            job.rows = rows[start:end].tobytes()
             continue
-        _, own, tasks, rows = batches.get(id(job.plan)) or batches.setdefault(id(job.plan), (job.plan, [], [], []))
-        own.append(job)
-        tasks.append(job.task)
-        rows += range(start, end) if any(map(any, job.task.views)) else ()
-    for plan, own, tasks, rows in batches.values():
-        pooled = scores.rows if len(rows) == len(scores.rows) else scores.rows[np.array(rows, int)]
-        for job, verdict in zip(own, plan.decider.decide([task.views for task in tasks], pooled), strict=True):
+        if (batch := batches.get(id(job.plan))) is None:
+            batch = batches[id(job.plan)] = _Batch(job.plan)
+        batch.jobs.append(job)
+        batch.views.append(job.task.views)
+        batch.rows += range(start, end)
+    for batch in batches.values():
+        pooled = rows if len(batch.rows) == end else rows.take(batch.rows, 0)
+        for job, verdict in zip(batch.jobs, batch.plan.decider.decide(batch.views, pooled), strict=True):
             job.verdict = verdict

@@ -20,23 +20,18 @@ class AsyncScoredOutput(AsyncModelRunnerOutput):
     """vLLM's event covers the scores: its copies wait for our kernels, and ours go ahead on the same stream."""
 
     inner: AsyncModelRunnerOutput
+    scores: StepScores
 
-    def __init__(
-        self,
-        finished: list[str],
-        counts: list[int],
-        sources: tuple[np.ndarray | Tensor | None, Tensor | None, Tensor | None],
-        spare_blocks: range,
-        main: torch.Stream,
-        copy: torch.Stream,
-    ) -> None:
-        """`sources` are the arrays of `StepScores`. Tensors are still on the device."""
-        self.sources = sources  # Held, or their memory could be reused before the copy runs.
-        rows, tokens, token_starts = [
-            source if source is None or isinstance(source, np.ndarray) else _copied(source, main, copy)
-            for source in sources
-        ]
-        self.scores = StepScores(finished, counts, rows, tokens, token_starts, spare_blocks)
+    def __init__(self, main: torch.Stream, copy: torch.Stream) -> None:
+        self.main, self.copy = main, copy
+        self.sources: list[Tensor] = []  # Held, or their memory could be reused before the copy runs.
+
+    def copied(self, source: Tensor) -> np.ndarray:
+        """It is filled by the time that `get_output` returns."""
+        self.sources.append(source)
+        with stream(self.copy, self.main):
+            self.copy.wait_stream(self.main)
+            return async_copy_to_np(source)
 
     @override
     def get_output(self) -> ModelRunnerOutput:
@@ -47,9 +42,3 @@ class AsyncScoredOutput(AsyncModelRunnerOutput):
     @override
     def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self.inner.get_kv_connector_output()
-
-
-def _copied(source: Tensor, main: torch.Stream, copy: torch.Stream) -> np.ndarray:
-    with stream(copy, main):
-        copy.wait_stream(main)
-        return async_copy_to_np(source)

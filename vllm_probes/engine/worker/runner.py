@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
 
 from ...core.transforms import Transform
-from ...request.tasks import Order, StepOrders
+from ...request.tasks import Order, StepOrders, StepScores
 from ..groups import whole_history_group
 from ..wire import ORDERS
 from .hooks import Steering
@@ -95,7 +95,7 @@ class ProbeRunner(GPUModelRunner):
             return
         step: StepOrders = getattr(scheduler_output, ORDERS, NO_ORDERS)
         for request_id, order in step.orders.items():
-            if order.regions or order.capture_start is not None:
+            if order.regions is not None or order.capture_start is not None:
                 self.unscored[request_id] = order
         if step.copies:
             self.score_table.copy_blocks(zip(step.copies.values(), step.copies, strict=True))
@@ -136,11 +136,18 @@ class ProbeRunner(GPUModelRunner):
             tokens = self.score_table.scores[slots[:, None], self.watched]
             # With drafts a request has several rows, and only the device may know how many.
             token_starts = batch.cu_num_logits.clone() if len(slots) != batch.num_reqs else None
-        if rows is None and tokens is None:
+        if not finished and tokens is None:
             return None
-        return AsyncScoredOutput(
-            finished, counts, (rows, tokens, token_starts), self.spare_blocks, self.main_stream, self.output_copy_stream
+        scored = AsyncScoredOutput(self.main_stream, self.output_copy_stream)
+        scored.scores = StepScores(
+            finished,
+            counts,
+            scored.copied(rows) if isinstance(rows, Tensor) else rows,
+            None if tokens is None else scored.copied(tokens),
+            None if token_starts is None else scored.copied(token_starts),
+            self.spare_blocks,
         )
+        return scored
 
     def _finish_prompts(
         self, batch: InputBatch, hidden: Sequence[Tensor]

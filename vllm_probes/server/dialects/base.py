@@ -7,6 +7,7 @@ from ...core.messages import Message, user
 from ...routing.decision import Decision
 
 Payload = dict[str, object]
+_UNSUPPORTED_FIELDS = ("use_beam_search", "chat_template", "prompt_embeds", "background")
 
 
 def field(value: object, *path: str) -> object:
@@ -32,9 +33,8 @@ class Dialect:
     @property
     def obstacle(self) -> str | None:
         """Why this request cannot be scored honestly."""
-        for name in ("use_beam_search", "chat_template", "prompt_embeds", "background"):
-            if self.body.get(name):
-                return f"{name} is not supported"
+        if name := next(filter(self.body.get, _UNSUPPORTED_FIELDS), None):
+            return f"{name} is not supported"
         return "chat_template is not supported" if "chat_template" in self.template_options else None
 
     @property
