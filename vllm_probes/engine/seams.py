@@ -90,6 +90,7 @@ SEAMS: dict[Process, dict[str, list[str]]] = {
             "execute_model_state",
             "use_aux_hidden_state_outputs",
         ],
+        "v1.worker.gpu.buffer_utils:UvaBuffer": ["uva()", "np"],
         "model_executor.models.interfaces:EagleModelMixin": [
             "_maybe_add_hidden_state(aux_hidden_states, layer_idx, hidden_states, residual)",
             "_set_aux_hidden_state_layers(layers)",

@@ -69,7 +69,8 @@ class AuditLog:
 
     def _keep_writing(self) -> None:
         while not self.closing.wait(WRITE_SECONDS):
-            self.flush()
+            if self.pending:
+                self.flush()
 
     def _record(self, ended: float, request: RoutedRequest) -> dict[str, object]:
         call, decision = request.call, request.decision

@@ -23,6 +23,11 @@ PUBLISH_SECONDS = 1.0  # For other API servers' scrapes. This one's own are alwa
 Series = tuple[Counter, tuple[str, ...]]
 
 
+@cache
+def _labelled(counter: Counter, labels: tuple[str, ...]) -> Counter:
+    return counter.labels(*labels) if labels else counter
+
+
 class Metrics:
     """A request only joins a list. The counting is done for many at once."""
 
@@ -133,7 +138,7 @@ class Metrics:
 
     def _count(self, series: Sequence[Series], decisions: Sequence[Decision]) -> None:
         for (counter, labels), count in collections.Counter(series).items():
-            (counter.labels(*labels) if labels else counter).inc(count)
+            _labelled(counter, labels).inc(count)
         by_probes: dict[int, list[Decision]] = collections.defaultdict(list)
         for decision in decisions:
             by_probes[id(decision.names)].append(decision)
