@@ -18,7 +18,7 @@ from vllm_probes.capture.reader import Prompt
 from vllm_probes.capture.transformers_reader import TransformersReader
 from vllm_probes.core.columns import Columns
 from vllm_probes.core.rates import Rate
-from vllm_probes.core.readout import token_regions
+from vllm_probes.core.regions import token_regions
 from vllm_probes.fitting.examples import read_examples
 from vllm_probes.hf.inputs import pad_left
 from vllm_probes.request.monitor import MovingPeak

@@ -6,7 +6,9 @@ The model is tiny and random, so that our own code is what shows.
 """
 
 import contextlib
+import gc
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -21,6 +23,7 @@ from pathlib import Path
 from vllm_probes import RoutedLLM  # noqa: F401 (it chooses the platform, before anything imports Triton)
 
 # isort: split
+import numpy as np
 import torch
 
 from benchmarks.common import interleaved, print_machine, ratios, seconds, spread
@@ -32,6 +35,11 @@ from tests.support.tiny import MONITORS, ROUTES, STEER, Tiny, user
 from vllm_probes import P, ProbeSet, Route, RoutedDecoding, Router, prefix
 from vllm_probes.cli.launch import COMMAND
 from vllm_probes.cli.main import main as command_line
+from vllm_probes.core.columns import Columns
+from vllm_probes.core.messages import tool_exchange
+from vllm_probes.core.regions import flatten
+from vllm_probes.routing.policy import Policy
+from vllm_probes.routing.rules import Rules
 
 CHAT = "/v1/chat/completions"
 
@@ -85,6 +93,22 @@ def routes(tiny: Tiny) -> None:
         print(f"a hand-off to a server that answers at once, after the decision: {spread(added, 1)} ms", flush=True)
         turn = [*user("Hi"), {"role": "assistant", "content": "Yes"}]
         grow("a sticky route, turns", 8, lambda turns: few.post("/v1/probes", messages=turn * turns + user("Hi")))
+
+
+def long_conversations(tiny: Tiny) -> None:
+    """All the host's work on an agent's history under a sticky route. Each request has a shape not seen before."""
+    policy, numbers = Policy.load(tiny.policy(routes=[ROUTES[0] | {"sticky": True}])), itertools.count()
+    columns = Columns(policy.probes.values())
+    decider = Rules(policy.file, policy.digest, policy.probes, columns).decider
+
+    def decide(turns: int) -> None:
+        chat = user("Hi") + tool_exchange(f"f{next(numbers)}", "Sunny") * turns
+        views = decider.views(tiny.reader.renderer.render(chat).spans)
+        regions = sum(len(flatten(view)) for view in views)
+        decider.decide([views], np.ones((regions, columns.weights.shape[2]), np.float32))
+
+    gc.freeze()  # As vLLM's server does once it is up.
+    grow("a sticky route's host work, tool turns", 200, decide)
 
 
 def offline(tiny: Tiny, folder: Path) -> None:
@@ -186,5 +210,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         model = Tiny(Path(temporary), max_position_embeddings=2048)
         offline(model, Path(temporary))
+        long_conversations(model)
         served(model)
         routes(model)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..core.fingerprint import Fingerprint
-from ..core.readout import Region
+from ..core.regions import Region
 from ..core.renderer import Renderer
 
 if TYPE_CHECKING:

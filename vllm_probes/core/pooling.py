@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from vllm_probes_kernels.reference import best_window, pool_region
 
-from .readout import Readout, Region, flatten
+from .readout import Readout
+from .regions import Region, flatten
 from .spans import Spans
 from .spec import ProbeSpec
 

@@ -1,70 +1,18 @@
-"""Which tokens to pool for a set of probes, and how the pooled pieces become scores."""
+"""From the pooled rows of many prompts to their probes' scores, in a few NumPy calls."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate
 
 import numpy as np
 
 from .columns import Columns
+from .regions import NO_FOCUS, Pooling, Regions
 from .spans import Spans
 from .spec import ProbeSpec
 
-NO_FOCUS = -1
-# With focus pooling, a message that holds less than this share of its span's weight leans on the span's mean.
-# So a pasted document or a "thanks" in a message of its own neither fires a probe nor hides the question.
-MINOR_SHARE = 0.05
-SHORT_MESSAGE = 32  # Tokens that a length penalty leaves alone.
 ABSENT = -np.inf  # The score of a probe whose span the prompt lacks. A broken score is NaN.
-
-Region = tuple[int, int, int, int]  # Start, end, window and focus column, as the pooling kernel takes them.
-Regions = list[list[Region]]  # One list per pooling.
-
-
-def token_regions(start: int, end: int) -> list[Region]:
-    return [(position, position + 1, 1, NO_FOCUS) for position in range(start, end)]
-
-
-def flatten(regions: Regions) -> list[Region]:
-    return [region for group in regions for region in group]
-
-
-class Pooling(NamedTuple):
-    span: str
-    kind: str  # focus, last, mean, window, or handover: the extra token of mean_last
-    window: int = 0
-    focus: int = NO_FOCUS
-
-    @staticmethod
-    def of(span: str, pooling: str, window: int, focus: int = NO_FOCUS) -> "list[Pooling]":
-        if pooling == "mean_last":
-            return [Pooling(span, "mean"), Pooling(span, "handover")]
-        return [Pooling(span, pooling, window if pooling == "window" else 0, focus)]
-
-    def regions(self, spans: Spans) -> list[Region]:
-        ranges = spans.ranges(self.span)
-        if ranges and self.kind == "handover":
-            token = spans.handover_token(self.span)
-            return token_regions(token, token + 1)
-        if self.kind == "last":
-            return [(end - 1, end, 1, NO_FOCUS) for _, end in (ranges if self.scores_apart else ranges[-1:])]
-        return [(start, end, self.window or end - start, self.focus) for start, end in ranges]
-
-    @property
-    def scores_apart(self) -> bool:
-        """Whether each message gets its own score, and the highest counts. Otherwise all their tokens are pooled."""
-        return self.span != "untrusted" or self.kind in ("window", "focus")
-
-    def combine(self, regions: list[Region], pooled: np.ndarray) -> np.ndarray:
-        """From [regions, columns] to [columns]."""
-        if self.kind == "focus" and self.span == "last_user":
-            masses = pooled[:, self.focus, None] + 1e-12
-            weighted = pooled * masses
-            return ((weighted + MINOR_SHARE * weighted.sum(0)) / (masses + MINOR_SHARE * masses.sum())).max(0)
-        if self.scores_apart:
-            return pooled.max(0)
-        return np.average(pooled, 0, [end - start for start, end, _, _ in regions])
 
 
 @dataclass
@@ -99,6 +47,18 @@ class Readout:
     def regions(self, spans: Spans) -> Regions:
         return [pooling.regions(spans) for pooling in self.poolings]
 
+    def views(self, spans: Spans, with_history: bool) -> list[Regions]:
+        """The prompt's regions, and then those that each earlier turn adds, so their number grows only linearly."""
+        views, has_had_user = [self.regions(spans)], False
+        for turn in spans.earlier_turns() if with_history else ():
+            has_user = not all(content.is_tool for content in turn.contents)
+            keeps_user = has_had_user and not has_user
+            views.append(
+                [[] if keeps_user and each.span == "last_user" else each.regions(turn) for each in self.poolings]
+            )
+            has_had_user |= has_user
+        return views
+
     def canary_regions(self, spans: Spans) -> Regions:
         """A canary has no answer and no tool result, so their probes read the second half of its prompt."""
         half = (spans.length // 2, spans.length, spans.length)
@@ -106,38 +66,51 @@ class Readout:
 
     def raw_scores(self, prompts: Sequence[Regions], pooled: np.ndarray) -> np.ndarray:
         """pooled: [all the prompts' regions, table columns]. Returns [prompts, probes], before the biases."""
-        poolings, columns, _ = self._arrays
+        return self.view_scores([[regions] for regions in prompts], pooled)
+
+    def view_scores(self, prompts: Sequence[Sequence[Regions]], pooled: np.ndarray) -> np.ndarray:
+        """Likewise, from each prompt's `views` to [views, probes]: what it scores now, and what it did at each turn."""
         if not all_finite(pooled):
             pooled = np.where(np.isfinite(pooled), pooled, np.nan)  # Minus infinity must not pass as ABSENT.
-        groups = [group for regions in prompts for group in regions]
+        groups = [group for views in prompts for regions in views for group in regions]
+        count = len(groups) // len(self.poolings)
         if self._has_penalties or len(groups) != len(pooled) or not all(groups):
             terms = self._combined_terms(groups, pooled)
         else:  # The usual case: each pooling has one region.
+            poolings, columns = self._arrays
             cells = columns if len(self.poolings) == 1 else poolings * pooled.shape[1] + columns
-            terms = pooled.reshape(len(prompts), len(self.poolings) * pooled.shape[1]).take(cells, 1)
+            terms = pooled.reshape(count, len(self.poolings) * pooled.shape[1]).take(cells, 1)
+        if count > len(prompts):
+            self._accumulate_turns(prompts, terms)
         is_one_each = len(self.term_columns) == len(self.first_terms)
         return terms if is_one_each else np.add.reduceat(terms, self.first_terms, 1)
 
-    def _combined_terms(self, groups: list[list[Region]], pooled: np.ndarray) -> np.ndarray:
-        poolings, columns, penalties = self._arrays
-        terms, first = np.full((len(groups) // len(self.poolings), len(columns)), ABSENT, np.float32), 0
-        for index, regions in enumerate(groups):
-            prompt, number = divmod(index, len(self.poolings))
-            if regions:
-                pooling, own, values = self.poolings[number], poolings == number, pooled[first : first + len(regions)]
-                if pooling.kind == "window":
-                    lengths = np.array([end - start for start, end, _, _ in regions])
-                    terms[prompt, own] = (values[:, columns[own]] - log_length(lengths)[:, None] * penalties[own]).max(
-                        0
-                    )
-                else:
-                    terms[prompt, own] = pooling.combine(regions, values)[columns[own]]
-            first += len(regions)
+    def _combined_terms(self, groups: Regions, pooled: np.ndarray) -> np.ndarray:
+        step, firsts = len(self.poolings), list(accumulate(map(len, groups), initial=0))
+        terms = np.full((len(groups) // step, len(self.term_columns)), ABSENT, np.float32)
+        for number, (pooling, own, columns, penalties) in enumerate(self._by_pooling):
+            if present := [index for index in range(number, len(groups), step) if groups[index]]:
+                rows = pooled.take([row for index in present for row in range(firsts[index], firsts[index + 1])], 0)
+                views = [[index // step] for index in present]
+                terms[views, own] = pooling.combine([groups[index] for index in present], rows, columns, penalties)
         return terms
 
+    def _accumulate_turns(self, prompts: Sequence[Sequence[Regions]], terms: np.ndarray) -> None:
+        for views, end in zip(prompts, accumulate(map(len, prompts)), strict=True):
+            turns = terms[end - len(views) + 1 : end]
+            for number, (pooling, own, _, _) in enumerate(self._by_pooling) if len(turns) > 1 else ():
+                turns[:, own] = pooling.accumulate([regions[number] for regions in views[1:]], turns[:, own])
+
     @cached_property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return np.array(self.term_poolings), np.array(self.term_columns), np.array(self.length_penalties, np.float32)
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.term_poolings), np.array(self.term_columns)
+
+    @cached_property
+    def _by_pooling(self) -> list[tuple[Pooling, np.ndarray, np.ndarray, np.ndarray]]:
+        """With its terms, and their columns and penalties."""
+        (poolings, columns), penalties = self._arrays, np.array(self.length_penalties, np.float32)
+        terms = [np.flatnonzero(poolings == number) for number in range(len(self.poolings))]
+        return [(pooling, own, columns[own], penalties[own]) for pooling, own in zip(self.poolings, terms, strict=True)]
 
     @cached_property
     def _has_penalties(self) -> bool:
@@ -147,8 +120,3 @@ class Readout:
 def all_finite(values: np.ndarray) -> bool:
     """This runs in every step that ends a prompt, where searching bytes is cheaper than a NumPy reduction."""
     return False not in np.isfinite(values).tobytes()
-
-
-def log_length(lengths: np.ndarray) -> np.ndarray:
-    """What a length penalty multiplies. The highest of many windows grows with the logarithm of their number."""
-    return np.log(np.maximum(lengths / SHORT_MESSAGE, 1))

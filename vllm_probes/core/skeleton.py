@@ -5,7 +5,7 @@ template's own: the skeleton. The prompt is that skeleton with the real contents
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .spans import Range, as_text
@@ -47,11 +47,7 @@ class Skeleton:
         """`token_ids` were rendered with stand-ins for the messages `replaced`; `core_of` gives one's inner tokens."""
         text = as_text(token_ids)
         # A template may leave a message out, repeat it, or move it.
-        holes = sorted(
-            (found.start() - 1, found.end() + 1, index)
-            for index in replaced
-            for found in _occurrences(text, core_of(index))
-        )
+        holes = list(_holes(text, {core_of(index): index for index in replaced}))
         self.messages = [index for _, _, index in holes]
         starts, ends = [0, *(end for _, end, _ in holes)], [*(start for start, _, _ in holes), len(text)]
         self.bones = [
@@ -112,5 +108,11 @@ def _narrow(prompt: str, start: int, end: int, before: str, after: str) -> Range
     return start, end - shared_length(prompt[start:end][::-1], after[::-1])
 
 
-def _occurrences(text: str, core: str) -> list[re.Match[str]]:
-    return list(re.finditer(re.escape(core), text))
+def _holes(text: str, cores: dict[str, int]) -> Iterator[tuple[int, int, int]]:
+    """Each stand-in's start, end and message, in one pass however many there are."""
+    if not cores:
+        return
+    lengths, firsts = sorted(set(map(len, cores))), "".join({core[0] for core in cores})
+    for found in re.finditer(f"[{re.escape(firsts)}]", text):
+        for core in {text[found.start() : found.start() + length] for length in lengths} & cores.keys():
+            yield found.start() - 1, found.start() + len(core) + 1, cores[core]

@@ -3,6 +3,8 @@
 import codecs
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -47,11 +49,9 @@ class Spans(NamedTuple):
         return min(self.ranges(span)[-1][1] + self.handover, self.length) - 1
 
     def earlier_turns(self) -> Iterator["Spans"]:
-        """The prompt as it stood before each of the assistant's earlier messages, latest first."""
-        for index in range(len(self.contents) - 1, 0, -1):
-            previous = self.contents[index - 1]
-            if previous.turn != self.contents[index].turn:
-                yield Spans(min(previous.end + self.handover, self.length), self.contents[:index], self.handover)
+        """Each turn but the last, with only its own messages, in a prompt that ends where the assistant took over."""
+        turns = [list(own) for _, own in groupby(self.contents, attrgetter("turn"))]
+        return (Spans(min(own[-1].end + self.handover, self.length), own, self.handover) for own in turns[:-1])
 
     def within(self, start: int, end: int) -> "Spans":
         """Of the prompt that is left when all else is cut off."""

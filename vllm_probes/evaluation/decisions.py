@@ -15,6 +15,5 @@ def decide_all(reader: Reader, policy: Policy, probe_set: str, rows: Sequence[Re
     """Rows with a response also get the response probes' scores."""
     probes = policy.probe_sets[probe_set]
     rules = Rules(policy.file, policy.digest, probes, Columns(probes.values()))
-    views = [rules.decider.turns(row.spans) for row in rows]
-    verdicts = rules.decider.judge(view_scores(reader, probes, rows, views), list(map(len, views)))
+    verdicts = rules.decider.judge(*view_scores(reader, probes, rows, rules.decider.has_sticky))
     return [rules.interpret(verdict)[0] for verdict in verdicts]

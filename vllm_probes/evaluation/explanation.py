@@ -8,7 +8,7 @@ from vllm_probes_kernels.reference import focus_weights
 
 from ..capture.reader import Prompt, Reader
 from ..core.columns import Columns
-from ..core.readout import NO_FOCUS, token_regions
+from ..core.regions import NO_FOCUS, token_regions
 from ..core.renderer import Rendered
 from ..core.spec import ProbeSpec
 from ..routing.decision import Decision

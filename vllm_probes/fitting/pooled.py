@@ -9,7 +9,7 @@ from vllm_probes_kernels.reference import focus_weights
 
 from ..capture.reader import Excerpt, Reader
 from ..core.probe import Probe
-from ..core.readout import Pooling
+from ..core.regions import Pooling
 from ..core.renderer import Rendered
 from .background import Ordinary, ordinary_prompts
 from .cache import cached_activations

@@ -10,7 +10,7 @@ from scipy.ndimage import uniform_filter1d
 from ..capture.reader import Excerpt, Reader
 from ..capture.scoring import biased_scores
 from ..core.probe import Probe
-from ..core.readout import log_length
+from ..core.regions import log_length
 from ..core.renderer import Rendered
 from .background import held_out_ordinary
 from .cache import cached_activations

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from ..core.readout import Region, Regions
+from ..core.regions import Region, Regions
 from ..routing.decider import Decider, Verdict
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ..core.readout import Readout, Regions, all_finite
+from ..core.readout import Readout, all_finite
+from ..core.regions import Regions
 from ..core.spans import Spans
 from .actions import Effect
 from .circuit import Circuit
@@ -49,15 +50,11 @@ class Decider:
 
     def views(self, spans: Spans) -> list[Regions]:
         """What to pool for one prompt: itself, and for sticky routes each of its earlier turns."""
-        return list(map(self.readout.regions, self.turns(spans)))
-
-    def turns(self, spans: Spans) -> list[Spans]:
-        return [spans, *spans.earlier_turns()] if self._has_sticky else [spans]
+        return self.readout.views(spans, self.has_sticky)
 
     def decide(self, prompts: Sequence[Sequence[Regions]], pooled: np.ndarray) -> list[Verdict]:
         """`prompts` holds each one's `views`, and `pooled` the rows of all their regions."""
-        counts = list(map(len, prompts))
-        return self.judge(self.readout.raw_scores([view for views in prompts for view in views], pooled), counts)
+        return self.judge(self.readout.view_scores(prompts, pooled), list(map(len, prompts)))
 
     def judge(self, raw_scores: np.ndarray, counts: Sequence[int]) -> list[Verdict]:
         """raw_scores: [views, probes]. `counts` says how many of them each prompt has."""
@@ -110,5 +107,5 @@ class Decider:
         return _Arrays(np.array(self.biases), np.array(self.required), enforced, sticky)
 
     @cached_property
-    def _has_sticky(self) -> bool:
+    def has_sticky(self) -> bool:
         return any(self.sticky)

@@ -13,7 +13,7 @@ from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
 from ...core.provenance import CANARY_TEXTS
-from ...core.readout import Region, flatten, token_regions
+from ...core.regions import Region, flatten, token_regions
 from ...core.renderer import Renderer
 from ...request.call import Call
 from ...request.request import Status

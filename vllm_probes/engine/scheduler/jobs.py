@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from cachetools import LRUCache
 
-from ...core.readout import Regions
+from ...core.regions import Regions
 from ...request.tasks import Capture, Decide, Order, Plan, Pool, Route, StepScores, Task
 from ...routing.decider import Verdict
 
