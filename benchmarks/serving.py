@@ -65,19 +65,22 @@ def speedups(stock: Server, routed: Server, policy: Path, rounds: int) -> dict[s
         return ratios(times["theirs"], times["ours"])
 
     def two_passes(prompt: list[int]) -> None:
+        """On our own server, since two identical processes can differ steadily by a sixth on one prefill."""
         # The capture pass, under a salt of its own. It is charged nothing for moving hidden states.
-        complete(stock, prompt, 1, cache_salt=secrets.token_hex())
-        complete(stock, prompt, SHORT_ANSWER)
+        complete(routed, prompt, 1, cache_salt=secrets.token_hex())
+        complete(routed, prompt, SHORT_ANSWER)
+
+    def unseen(side: str, shared: int, own: int, number: int) -> list[int]:
+        return tokens("system", shared) + tokens((side, own, number), own)
 
     found = {}
     for name, shared, own in (
         ("unique 1,000-token prompts, against two passes", 0, 1000),
         ("shared 1,000-token system prompt, against two passes", 1000, 32),
     ):
-        prompts = {number: tokens(name, shared) + tokens((name, number), own) for number in range(-1, rounds)}
         found[name] = compare(
-            lambda n, prompts=prompts: two_passes(prompts[n]),
-            lambda n, prompts=prompts: complete(routed, prompts[n], SHORT_ANSWER),
+            lambda n, sizes=(shared, own): two_passes(unseen("theirs", *sizes, n)),
+            lambda n, sizes=(shared, own): complete(routed, unseen("ours", *sizes, n), SHORT_ANSWER),
         )
 
     (word,) = AutoTokenizer.from_pretrained(MODEL).encode(" no")
@@ -123,7 +126,7 @@ def main(rounds: int = 30, plot_path: str | None = None) -> None:
                 for index in range(3)
             ]
             print("{} over stock: throughput {}, first token {}, between tokens {}".format(name, *measures), flush=True)
-        found = speedups(servers["stock"], servers["16 probes"], Path(folder, "16", "policy.yaml"), max(rounds // 4, 2))
+        found = speedups(servers["stock"], servers["16 probes"], Path(folder, "16", "policy.yaml"), max(rounds // 2, 2))
     for name, values in found.items():
         print(f"{name}: {spread(values)} times faster")
     if plot_path:
