@@ -5,6 +5,7 @@ import collections
 import os
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
@@ -21,11 +22,12 @@ SCORE_BUCKETS = (-16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16)
 _MIDDLES = np.convolve([-32, *SCORE_BUCKETS, 32], [0.5, 0.5], "valid")
 PUBLISH_SECONDS = 1.0  # For other API servers' scrapes. This one's own are always current.
 Series = tuple[Counter, tuple[str, ...]]
+Metric = TypeVar("Metric", Counter, Histogram)
 
 
 @cache
-def _labelled(counter: Counter, labels: tuple[str, ...]) -> Counter:
-    return counter.labels(*labels) if labels else counter
+def _labelled(metric: Metric, *labels: str) -> Metric:
+    return metric.labels(*labels) if labels else metric
 
 
 class Metrics:
@@ -64,9 +66,8 @@ class Metrics:
             self.errors.labels(kind)
         for reason in ("invalid", "needs_restart"):
             self.reload_failures.labels(reason)
-        self.scores_of = cache(self.scores.labels)
         for name in served.root.policy.probes:
-            self.scores_of(name)
+            self.scores.labels(name)
         self.ended: list[RoutedRequest] = []
         self.observe = self.ended.append
         self.hidden: Mix[tuple[Decision, list[Series]]] = Mix()
@@ -138,7 +139,7 @@ class Metrics:
 
     def _count(self, series: Sequence[Series], decisions: Sequence[Decision]) -> None:
         for (counter, labels), count in collections.Counter(series).items():
-            _labelled(counter, labels).inc(count)
+            _labelled(counter, *labels).inc(count)
         by_probes: dict[int, list[Decision]] = collections.defaultdict(list)
         for decision in decisions:
             by_probes[id(decision.names)].append(decision)
@@ -147,7 +148,8 @@ class Metrics:
             scores = np.frombuffer(b"".join([decision.values for decision in own])).reshape(len(own), len(names))
             cells = np.searchsorted(SCORE_BUCKETS, scores) + width * np.arange(len(names))
             counts = np.bincount(cells[np.isfinite(scores)], minlength=width * len(names)).reshape(-1, width)
-            histograms = list(map(self.scores_of, names))  # They have no public way to take many values at once.
+            # A histogram has no public way to take many values at once.
+            histograms = [_labelled(self.scores, name) for name in names]
             for histogram, total in zip(histograms, (counts @ _MIDDLES).tolist(), strict=True):
                 histogram._sum.inc(total)
             for (probe, bucket), count in zip(np.argwhere(counts).tolist(), counts[counts > 0].tolist(), strict=True):
