@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The tests of one file share its engine, so they stay in one worker.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo guard test test-matrix lint
 
@@ -22,10 +24,10 @@ guard: install
 	$(BIN)/vllm-probes serve $(MODEL) --policy examples/injection.yaml --host 127.0.0.1 $(FLAGS)
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not matrix'
+	$(PYTEST) -m 'not matrix'
 
 test-matrix: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m matrix
+	$(PYTEST) -m matrix
 
 lint: install
 	$(BIN)/ruff check .

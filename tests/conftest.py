@@ -8,6 +8,7 @@ import torch
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", TOKENIZERS_PARALLELISM="false")
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # Offline commands would lower it for the servers that start after them.
+os.environ["VLLM_PROBES_POLL_SECONDS"] = "0.1"  # Tests edit policies hundreds of times.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 

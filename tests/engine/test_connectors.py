@@ -35,7 +35,7 @@ def test_offloading_gives_stock_hits_and_exact_scores(tiny):
     arguments = {"kv_transfer_config": OFFLOADING, "num_gpu_blocks_override": 18}
     with engine(tiny.path, None, **arguments) as llm:
         stock = returning_conversations(tiny, llm)
-    with engine(tiny.path, tiny.policy(steer=STEER), "torch", **arguments) as llm:
+    with engine(tiny.path, tiny.policy(steer=STEER), **arguments) as llm:
         store = scheduler_of(llm).store
         with patch.object(store, "restore", wraps=store.restore) as restore:
             ours = returning_conversations(tiny, llm)
@@ -57,7 +57,7 @@ def test_a_shared_store_loads_up_to_the_first_scored_token(tmp_path):
     prompt = tiny.encode(system + user(" ".join(SENTENCES[3:5])))
     first_scored = tiny.reader.renderer.parse(prompt).spans.ranges("last_user")[0][0]
     arguments = {"kv_transfer_config": shared_store(tmp_path / "store"), "max_num_batched_tokens": 512}
-    with engine(tiny.path, tiny.policy(), "torch", **arguments) as llm:
+    with engine(tiny.path, tiny.policy(), **arguments) as llm:
         hits = []
         for forgets in (False, False, True):
             if forgets:  # As if another replica had stored it.

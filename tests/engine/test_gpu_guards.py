@@ -21,7 +21,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with engine(tiny.path, tiny.policy(steer=STEER, monitors=MONITORS)) as llm:
+    with engine(tiny.path, tiny.policy(steer=STEER, monitors=MONITORS), "triton") as llm:
         yield llm
 
 

@@ -46,7 +46,7 @@ def tiny(request, tmp_path_factory):
 
 @pytest.fixture(scope="class")
 def llm(tiny):
-    with engine(tiny.path, tiny.policy(steer=STEER, monitors=MONITORS), "torch", **HYBRID) as llm:
+    with engine(tiny.path, tiny.policy(steer=STEER, monitors=MONITORS), **HYBRID) as llm:
         assert scheduler_of(llm).must_hold and llm.llm_engine.vllm_config.cache_config.block_size == BLOCK
         yield llm
         assert_idle(llm)
@@ -90,7 +90,7 @@ def test_a_prefixed_answer_is_a_plain_engines_even_with_speculation_and_preempti
     options = {"allowed_token_ids": lead[:3]}
     with engine(tiny.path, None, **HYBRID) as llm:
         expected = answers(generate(llm, [prompt + lead for prompt in prompts], own_tokens, **options))
-    with engine(tiny.path, tiny.policy(), "torch", **HYBRID, speculative_config=NGRAM, **CRAMPED) as llm:
+    with engine(tiny.path, tiny.policy(), **HYBRID, speculative_config=NGRAM, **CRAMPED) as llm:
         scheduler = scheduler_of(llm)
         with (
             recorded_steps(llm) as steps,

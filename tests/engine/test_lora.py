@@ -78,7 +78,7 @@ def test_each_adapter_gets_its_own_probes(adapted, capsys):
     )
     offline, chat = json.loads(capsys.readouterr().out.splitlines()[0]), user(SENTENCES[0])
 
-    with engine(tiny.path, policy, "torch", enable_lora=True, dtype="float32", max_loras=2) as llm:
+    with engine(tiny.path, policy, enable_lora=True, dtype="float32", max_loras=2) as llm:
 
         def scores(*lora):
             request = LoRARequest(lora[0], lora[1], str(tiny.folder / lora[2])) if lora else None

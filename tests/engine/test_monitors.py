@@ -11,7 +11,7 @@ ANSWER = "one two three$leak four five"
 @pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
 def llm(request, tiny):
     arguments = {"async_scheduling": request.param, "num_gpu_blocks_override": 21}
-    with engine(tiny.path, tiny.policy(monitors=MONITORS), "torch", **arguments) as llm:
+    with engine(tiny.path, tiny.policy(monitors=MONITORS), **arguments) as llm:
         yield llm
 
 

@@ -37,7 +37,7 @@ def test_mistrals_own_tokenizer(tmp_path):
     rendered = reader.renderer.render(chat)
     ((start, end),) = rendered.spans.ranges("last_user")
     assert reader.renderer.decode(rendered.token_ids[start:end]).strip() == chat[-1]["content"]
-    with engine(model, tmp_path / "policy.yaml", "torch", load_format="safetensors") as llm:
+    with engine(model, tmp_path / "policy.yaml", load_format="safetensors") as llm:
         (output,) = llm.chat(chat, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
     assert output.prompt_token_ids == rendered.token_ids
     assert output.probes.scores["p"] == pytest.approx(raw_scores(reader, probes, [rendered])[0, 0], abs=TOLERANCE)

@@ -1,4 +1,4 @@
-"""The three actions in a real engine, on the Triton kernels, under both schedulers."""
+"""The three actions in a real engine, under both schedulers."""
 
 from unittest.mock import patch
 

@@ -16,8 +16,15 @@ from vllm_probes.routing.policy import Policy
 matrix = pytest.mark.matrix
 
 
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_the_triton_kernels_under_each_scheduler(tiny, async_scheduling):
+    arguments = {"async_scheduling": async_scheduling, "num_gpu_blocks_override": 21}
+    with engine(tiny.path, tiny.policy(), "triton", **arguments) as llm:
+        check_serving(tiny, asker(llm))
+
+
 def test_without_prefix_caching(tiny):
-    with engine(tiny.path, tiny.policy(steer=STEER), "torch", enable_prefix_caching=False) as llm:
+    with engine(tiny.path, tiny.policy(steer=STEER), enable_prefix_caching=False) as llm:
         check_serving(tiny, asker(llm), steers=True)
 
 
@@ -31,7 +38,7 @@ def is_nearly_greedy(tiny, prompt, tokens, answer, probes):
 
 
 def test_bfloat16(tiny):
-    with engine(tiny.path, tiny.policy(), dtype="bfloat16") as llm:
+    with engine(tiny.path, tiny.policy(), "triton", dtype="bfloat16") as llm:
         check_serving(tiny, asker(llm), tolerance=0.1, oracle=partial(is_nearly_greedy, tiny))
 
 
@@ -86,7 +93,7 @@ def test_compilation_on_a_cache_left_by_other_runs(tmp_path):
 def test_prompt_embeddings_are_refused(tiny):
     from vllm.exceptions import VLLMValidationError
 
-    with engine(tiny.path, tiny.policy(), "torch", enable_prompt_embeds=True) as llm:
+    with engine(tiny.path, tiny.policy(), enable_prompt_embeds=True) as llm:
         with pytest.raises(VLLMValidationError, match="fitted on text"):
             llm.generate({"prompt_embeds": torch.randn(4, WIDTH)})
         assert generate(llm, [tiny.encode("$canned")])[0].outputs[0].text == CANNED

@@ -44,7 +44,6 @@ def test_soak(tiny, count):
     with engine(
         tiny.path,
         tiny.policy(steer=STEER, monitors=MONITORS),
-        "torch",
         num_gpu_blocks_override=17,
         async_scheduling=True,
     ) as llm:

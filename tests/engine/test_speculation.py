@@ -47,7 +47,6 @@ def test_speculation(tiny, tmp_path, method, async_scheduling):
     with engine(
         tiny.path,
         tiny.policy(steer=STEER, monitors=MONITORS),
-        "torch",
         speculative_config={"method": method, "num_speculative_tokens": 2} | own,
         async_scheduling=async_scheduling,
         disable_log_stats=False,

@@ -20,7 +20,7 @@ from vllm_probes.routing.policy import Policy
 
 
 def fails_to_start(match, model, policy, **arguments):
-    with pytest.raises(ValueError, match=match), engine(model, policy, "torch", **arguments):
+    with pytest.raises(ValueError, match=match), engine(model, policy, **arguments):
         pass
 
 
@@ -35,7 +35,7 @@ def test_changed_weights(own):
     own.model.save_pretrained(own.path)
     fails_to_start("differs in weights", own.path, own.policy())
     fails_to_start("canary failed: probe", own.path, own.policy(allow_model_mismatch=True))
-    with engine(own.path, own.policy(allow_model_mismatch=True, canary_tolerance=1000), "torch") as llm:
+    with engine(own.path, own.policy(allow_model_mismatch=True, canary_tolerance=1000)) as llm:
         assert generate(llm, [own.encode("$canned")])[0].probes.route == "canned"
 
 
@@ -65,7 +65,7 @@ def run_canaries(llm):
 
 
 def test_canaries_catch_a_broken_step_and_a_broken_action(tiny):
-    with engine(tiny.path, tiny.policy(), "torch", max_num_batched_tokens=200) as llm:
+    with engine(tiny.path, tiny.policy(), max_num_batched_tokens=200) as llm:
         taps, read = runner_of(llm).taps, runner_of(llm).taps.read
         for is_broken, named in ((lambda rows: rows == 1, "warm"), (lambda rows: rows >= 200, "full-sized")):
 
@@ -84,7 +84,7 @@ def test_canaries_catch_a_broken_step_and_a_broken_action(tiny):
 
 def test_a_decode_graph_that_misses_the_taps(tmp_path):
     tiny = Tiny(tmp_path, "gemma3")  # It has no aux hidden states.
-    with engine(tiny.path, tiny.policy(steer=STEER), "torch", enforce_eager=True) as llm:  # To patch a hook.
+    with engine(tiny.path, tiny.policy(steer=STEER), enforce_eager=True) as llm:  # To patch a hook.
         from vllm_probes.engine.worker.hooks import TapHook
 
         copy = TapHook._copy

@@ -23,7 +23,7 @@ def llm(request, tiny):
         STEER[0] | {"name": "shadow", "when": "report", "mode": "shadow"},
     ]
     with engine(
-        tiny.path, tiny.policy(steer=STEER + idle), "torch", async_scheduling=request.param, num_gpu_blocks_override=21
+        tiny.path, tiny.policy(steer=STEER + idle), async_scheduling=request.param, num_gpu_blocks_override=21
     ) as llm:
         yield llm
         assert_idle(llm)

@@ -10,7 +10,7 @@ from tests.support.tiny import CANNED, Tiny
 
 
 def test_the_canaries_run_again_on_waking(tiny):
-    with engine(tiny.path, tiny.policy(), "torch") as llm:
+    with engine(tiny.path, tiny.policy()) as llm:
         weight = runner_of(llm).model.model.layers[1].mlp.down_proj.weight.data
 
         def wake_with(factor):

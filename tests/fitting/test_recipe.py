@@ -63,6 +63,7 @@ def test_probes_carry_over_to_unseen_rows_and_contexts(tiny, options):
     )
 
 
+@pytest.mark.matrix
 def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny):
     rates = []
     for seed in range(6):
@@ -77,6 +78,7 @@ def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny):
     assert list(caught.value.probes) == ["hit"]
 
 
+@pytest.mark.matrix
 def test_the_false_alarm_bound_holds_on_out_of_fold_scores(tiny):
     traffic, exceeded = [row["text"] for row in rows(600, seed=99, rate=0)], 0
     for seed in range(20):

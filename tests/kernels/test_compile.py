@@ -1,6 +1,9 @@
+import pytest
+
 SHARED_KIB = {80: 163, 90: 227}  # A100 and H100. A narrow tile must also fit the smallest parts.
 
 
+@pytest.mark.matrix
 def test_every_variant_compiles_fits_and_uses_tensor_cores(run_without_interpreter):
     variants = run_without_interpreter("-m", "vllm_probes_kernels.offline")
     assert len(variants) == 46

@@ -1,5 +1,6 @@
 """Real engines in this process, where tests can see their steps, and one check that any setting must pass."""
 
+import gc
 import os
 from collections import Counter
 from contextlib import contextmanager
@@ -38,19 +39,21 @@ CHATS = [
 
 
 @contextmanager
-def engine(model, policy, kernels="triton", **arguments):
+def engine(model, policy, kernels="torch", **arguments):
     """With no policy, stock vLLM."""
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
     arguments = SMALL | {"enforce_eager": not ON_GPU} | arguments
     kernels = "triton" if ON_GPU else kernels
+    gc.freeze()  # vLLM collects garbage a dozen times an engine, and would walk every imported module each time.
     try:
         with patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_PROBES_KERNELS=kernels):
             llm = RoutedLLM(model, policy=policy, **arguments) if policy else LLM(model, **arguments)
             yield llm
             llm.llm_engine.engine_core.shutdown()
     finally:
+        gc.freeze()  # Shutting down undid it.
         cleanup_dist_env_and_memory()
 
 

@@ -21,7 +21,7 @@ from .metrics import Metrics
 from .upstream import require_key
 
 logger = logging.getLogger("vllm.probes")
-POLL_SECONDS = 0.75
+POLL_SECONDS = float(os.environ.get("VLLM_PROBES_POLL_SECONDS") or 0.75)
 States = dict[Path, list[tuple[str, int, int, int]]]
 
 
