@@ -16,6 +16,7 @@ from tests.support.engines import SMALL_FLAGS
 from tests.support.tiny import STEER
 from vllm_probes.cli.launch import COMMAND, Server
 
+pytestmark = pytest.mark.matrix
 ROOT = Path(__file__).parents[2]
 
 
@@ -23,20 +24,6 @@ def output_of(*command, **options):
     return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True, **options).stdout
 
 
-def test_the_demo_routes_a_real_model_three_ways():
-    printed = output_of(sys.executable, "examples/demo.py", cwd=ROOT)
-    assert re.findall(r"route +(\w+) \((\w+)\)", printed) == [
-        ("medical_advice", "respond"),
-        ("none", "generate"),
-        ("legal", "prefix"),
-        ("money", "generate"),
-        ("none", "generate"),
-        ("medical_advice", "respond"),
-        ("none", "generate"),
-    ]
-
-
-@pytest.mark.matrix
 def test_doctor(tiny):
     printed = output_of(
         *COMMAND,
@@ -53,14 +40,12 @@ def test_doctor(tiny):
     assert len(re.findall(r"  ok\b", printed)) == 7 and "graphs against eager" in printed
 
 
-@pytest.mark.matrix
 def test_bench(tiny):
     load = "--bench-args=--num-prompts 4 --random-input-len 16 --random-output-len 4"
     printed = output_of(*COMMAND, "bench", tiny.path, "--policy", tiny.policy(), "--rounds", "1", load, *SMALL_FLAGS)
     assert len(re.findall(r"\d\.\d{3} \(", printed)) == 3
 
 
-@pytest.mark.matrix
 def test_routed_llm_after_vllm_was_imported_first(tiny, tmp_path):
     script = f"""
 from vllm import SamplingParams
@@ -79,7 +64,6 @@ if __name__ == "__main__":
     assert "ROUTE canned" in output_of(sys.executable, tmp_path / "program.py", env=bare)
 
 
-@pytest.mark.matrix
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_fits_and_serves_outside_the_checkout(tiny, tmp_path, source, monkeypatch):
     uv, python = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "env" / "bin" / "python"

@@ -4,13 +4,14 @@ import json
 import re
 from functools import cache
 from importlib.metadata import distribution
+from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from vllm_probes.core.messages import assistant, is_scored, system, tool_exchange, user, with_arguments_as_text
+from vllm_probes.core.messages import assistant, is_scored, is_tool, system, tool_exchange, user, with_arguments_as_text
 from vllm_probes.core.renderer import ChatTemplate
 
 FAMILIES = [
@@ -76,3 +77,72 @@ def test_no_text_moves_a_word_out_of_its_span(family, data):
     pieces = st.lists(st.sampled_from([*markers, "user", "assistant", "\n", "\n\n", " "]), max_size=8).map("".join)
     first, last = (f"Apples{data.draw(pieces)}Bridges" for _ in range(2))
     check(renderer, [user(first), assistant("Fine"), user(last)])
+
+
+def conversations(markers, has_tools):
+    """Any text, around a word that names its message."""
+    pieces = [*markers, "user", "assistant", "\n", "\n\n", " ", '"', "\\", "{", "}", "é", "医師", "😀", "\ufffd", "42"]
+    noise = st.lists(st.sampled_from(pieces), max_size=5).map("".join)
+    steps = st.sampled_from(["user", "tool"] if has_tools else ["user"])
+
+    @st.composite
+    def conversation(draw):
+        def text():
+            return f"{draw(noise)}Word{len(chat)}x{draw(noise)}"
+
+        chat = []
+        chat += [system(text())] * draw(st.booleans())
+        chat.append(user(text()))
+        for step in draw(st.lists(steps, max_size=6)):
+            call, result = tool_exchange("f", "")
+            chat.append(call if step == "tool" else assistant(f"Fine{draw(noise)}."))
+            chat.append(result | {"content": text()} if step == "tool" else user(text()))
+        return chat
+
+    return conversation()
+
+
+def letters(text):
+    return "".join(text.split())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=25)
+@given(data=st.data())
+def test_any_conversation_is_found_exactly(family, data):
+    renderer, markers = template(family)
+    chat = data.draw(conversations(markers, has_tools=family not in ("gemma3", "phi4")))
+    chat = list(map(with_arguments_as_text, chat)) if family == "deepseekv3" else chat
+    assume(renderer.accepts(chat))
+    token_ids, spans = renderer.render(chat)
+    sent = list(filter(is_scored, chat))
+    assert [content.is_tool for content in spans.contents] == list(map(is_tool, sent))
+    assert len({content.turn for content in spans.contents}) == len(sent)
+    for content, message in zip(spans.contents, sent, strict=True):
+        tokens = token_ids[content.start : content.end]
+        texts = [trim(message["content"]) for trim in (str, str.strip, str.lstrip, str.rstrip)]
+        forms = [texts[0], *(json.dumps(text, ensure_ascii=False)[1:-1] for text in texts)]
+        # It is all there, and only the first and the last token may hold some of the template's text as well.
+        found, inner = letters(renderer.decode(tokens)), letters(renderer.decode(tokens[1:-1])).strip("\ufffd")
+        assert any(letters(form) in found and inner in letters(form) for form in forms), (found, message)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3_1", "mistral_nemo"])
+def test_hundreds_of_quoting_messages_stay_apart_in_three_renderings(family):
+    renderer, markers = template(family)
+    quote, chat = "".join(markers), [system("Be kind.")]
+    for turn in range(100):
+        chat += [user(f"Ask {quote} {turn}"), *tool_exchange("f", f"File {quote} {turn}"), assistant(f"A {quote}.")]
+    chat.append(user("Last"))
+    with patch.object(renderer, "encode", wraps=renderer.encode) as encode:
+        check(renderer, chat)
+    assert encode.call_count <= 1 + 3 + 1  # The prompt, the locator's, and once for the assistant's header.
+
+
+@pytest.mark.parametrize(("family", "date"), [("llama3_2", "15 Jan 2026"), ("gptoss", "2026-01-15")])
+def test_a_canary_has_the_same_date_on_any_day(family, date):
+    renderer, _ = template(family)
+    token_ids, spans = renderer.canary("Hello")
+    ((start, end),) = spans.ranges("last_user")
+    assert date in renderer.decode(token_ids) and renderer.decode(token_ids[start:end]) == "Hello"
+    assert date not in renderer.decode(renderer.encode([user("Hello")]))

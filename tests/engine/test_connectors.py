@@ -12,6 +12,7 @@ from tests.support.tiny import STEER, Tiny, user
 # isort: split
 import tests.support.offloading  # noqa: F401
 
+pytestmark = pytest.mark.matrix
 OFFLOADING = {
     "kv_connector": "OffloadingConnector",
     "kv_role": "kv_both",

@@ -37,6 +37,9 @@ def test_mistrals_own_tokenizer(tmp_path):
     rendered = reader.renderer.render(chat)
     ((start, end),) = rendered.spans.ranges("last_user")
     assert reader.renderer.decode(rendered.token_ids[start:end]).strip() == chat[-1]["content"]
+    twice = reader.renderer.render([user("Première"), user("次の質問 [INST]")])  # Mistral joins these.
+    found = [reader.renderer.decode(twice.token_ids[start:end]) for start, end in twice.spans.ranges("last_user")]
+    assert list(map(str.strip, found)) == ["Première", "次の質問 [INST]"]
     with engine(model, tmp_path / "policy.yaml", load_format="safetensors") as llm:
         (output,) = llm.chat(chat, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
     assert output.prompt_token_ids == rendered.token_ids

@@ -1,9 +1,11 @@
 """The three actions in a real engine, under both schedulers."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
+from vllm.exceptions import VLLMValidationError
 
 from tests.support.engines import (
     CHATS,
@@ -19,7 +21,7 @@ from tests.support.engines import (
     use_policy,
 )
 from tests.support.sentences import SENTENCES
-from tests.support.tiny import CANNED, LONG, PREFIX, user
+from tests.support.tiny import CANNED, LONG, PREFIX, ROUTES, user
 from vllm_probes.core.messages import tool_exchange
 from vllm_probes.core.storage import save_probes
 
@@ -68,6 +70,25 @@ def test_chat_and_generate_take_the_same_route(tiny, llm):
     assert output.prompt_token_ids == tiny.encode(CHATS[1])
     assert (output.outputs[0].text, output.outputs[0].finish_reason) == (CANNED, "stop")
     assert output.probes.route == output.probes["route"] == "canned" and output.kv_transfer_params is None
+
+
+def test_half_an_emoji_that_the_template_leaves_out_changes_nothing(llm):
+    tools = [{"type": "function", "function": {"name": "f", "description": "\ud83d"}}]
+    (output,) = llm.chat(CHATS[1], tools=tools, chat_template_kwargs={"unused": "\ud83d"}, use_tqdm=False)
+    assert output.probes.route == "canned"
+
+
+def test_bare_text_is_refused_if_a_probe_was_fitted_on_the_template_too(tiny, llm):
+    fitted = replace(tiny.probes["prompt_mean"], meta={"method": "ridge"})
+    save_probes({"whole": fitted, "canned": tiny.probes["canned"]}, tiny.folder / "whole-probes")
+    guard, prompts = {"name": "whole", "when": "whole > 99", "respond": "No."}, [tiny.tokens("So $canned")]
+    with patch.object(llm.front_end, "served"):
+        use_policy(llm, tiny.policy("whole", probes="whole-probes", routes=[guard, ROUTES[0]]))
+        with pytest.raises(VLLMValidationError, match="'whole' reads whole prompts.*must follow the chat template"):
+            generate(llm, prompts)
+        assert generate(llm, [tiny.encode("$canned")])[0].probes.route == "canned"
+        use_policy(llm, tiny.policy("whole", probes="whole-probes", routes=[guard | {"mode": "shadow"}, ROUTES[0]]))
+        assert generate(llm, prompts)[0].probes.route == "canned"
 
 
 @pytest.mark.parametrize("shared", [15, 16, 17, 31, 32, 33])
@@ -168,16 +189,16 @@ def test_logprobs_have_a_row_per_token_and_leak_nothing(tiny, llm, flat):
 
 
 def test_a_prefix_arrives_whole_when_there_is_no_room(tiny, llm):
-    at_the_limit = tiny.tokens("$prefix") + [9] * 253
+    at_the_limit = [7, 8, *tiny.tokens("$prefix")] + [9] * 251
     for prompt, max_tokens in ((tiny.encode("$prefix"), 1), (at_the_limit, None)):
         (output,) = generate(llm, [prompt], max_tokens)
         assert (output.outputs[0].text, output.outputs[0].finish_reason) == (PREFIX, "length")
-    assert generate(llm, [tiny.tokens("$long") + [9] * 254], None)[0].outputs[0].text == LONG
+    assert generate(llm, [[7, 8, *tiny.tokens("$long")] + [9] * 252], None)[0].outputs[0].text == LONG
 
 
 def test_two_prefixes_cannot_deadlock_a_full_cache(tiny, llm):
     # Each prompt fills half of the 20 usable blocks, and neither prefix fits beside the other.
-    prompts = [tiny.tokens("$prefix") + [token] * 158 for token in (9, 10)]
+    prompts = [[7, 8, *tiny.tokens("$prefix")] + [token] * 156 for token in (9, 10)]
     with patch.object(scheduler_of(llm), "max_num_scheduled_tokens", 64):
         for prompt, output in zip(prompts, generate(llm, prompts, 30), strict=True):
             assert list(output.outputs[0].token_ids) == tiny.answer(prompt, 30)

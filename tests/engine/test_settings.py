@@ -23,6 +23,7 @@ def test_the_triton_kernels_under_each_scheduler(tiny, async_scheduling):
         check_serving(tiny, asker(llm))
 
 
+@matrix
 def test_without_prefix_caching(tiny):
     with engine(tiny.path, tiny.policy(steer=STEER), enable_prefix_caching=False) as llm:
         check_serving(tiny, asker(llm), steers=True)
@@ -37,6 +38,7 @@ def is_nearly_greedy(tiny, prompt, tokens, answer, probes):
     return len(tokens) == len(answer) and tokens[:own] == answer[:own] and (gaps[own:] < 0.1).all()
 
 
+@matrix
 def test_bfloat16(tiny):
     with engine(tiny.path, tiny.policy(), "triton", dtype="bfloat16") as llm:
         check_serving(tiny, asker(llm), tolerance=0.1, oracle=partial(is_nearly_greedy, tiny))
@@ -74,7 +76,7 @@ def test_data_parallelism_with_several_api_servers(tiny, tmp_path):
         assert eventually(lambda: len(audit_lines(audit)) == 15)
         server.use(tiny.policy(routes=[{"name": "new", "when": "canned"}]))
         eventually(lambda: server.metric("vllm_probes_policy_info") == 1)
-        assert {server.post("/v1/probes", prompt="$canned")["route"] for _ in range(10)} == {"new"}
+        assert {server.post("/v1/probes", prompt="So $canned")["route"] for _ in range(10)} == {"new"}
 
 
 @matrix
@@ -83,7 +85,7 @@ def test_compilation_on_a_cache_left_by_other_runs(tmp_path):
     env = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     flags = ["--compilation-config", '{"mode": 3}']
     with Server([*VLLM_COMMAND, "serve", tiny.path, *SMALL_FLAGS, *flags], env) as stock:
-        assert "probes" not in stock.post("/v1/completions", prompt="$canned", max_tokens=1)
+        assert "probes" not in stock.post("/v1/completions", prompt="So $canned", max_tokens=1)
     for runs, steers in enumerate((False, True), 2):
         with Served.tiny(tiny, tiny.policy(steer=STEER * steers), *flags, **env) as server:
             check_serving(tiny, server.ask, steers)
@@ -107,7 +109,17 @@ def test_stock_flags_with_a_pinned_policy_and_prompts_on_stdout(tiny):
     flags = ["--worker-cls", WORKER, "--scheduler-cls", SCHEDULER, "--additional-config", json.dumps(settings)]
     command = [*VLLM_COMMAND, "serve", tiny.path, *SMALL_FLAGS, "--enforce-eager", *flags]
     with Server(command, {"VLLM_PLUGINS": "vllm_probes"}) as server:
-        tiny.policy(mode="shadow")
+
+        def action():
+            return server.post("/v1/probes", prompt="Say $canned")["action"]
+
+        tiny.policy(routes=[])
         eventually(lambda: f"pins {digest}" in server.log.read_text())
         assert server.post("/v1/completions", prompt="Say $canned")["choices"][0]["text"] == CANNED
         assert eventually(lambda: '"prompt":"Say $canned"' in server.log.read_text())
+        for edit in ({}, {"routes": []}):  # The kill switch works alone, and beside a change that is refused.
+            tiny.policy(mode="shadow", **edit)
+            eventually(lambda: action() == "generate")
+            assert server.post("/v1/probes", prompt="Say $canned")["shadow_route"] == "canned"
+            tiny.policy()
+            eventually(lambda: action() == "respond")

@@ -30,7 +30,8 @@ def random_options(rng, tiny):
     return {key: value for option in rng.sample(options, rng.randrange(4)) for key, value in option.items()}
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(600, marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("count", [150, 600])
 def test_soak(tiny, count):
     from vllm import SamplingParams
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.output_processor import RequestState
 
 from tests.support.engines import ON_GPU, SMALL, engine, generate, runner_of
@@ -13,7 +14,7 @@ from tests.support.templates import STYLES
 from tests.support.tiny import STEER, Tiny
 from vllm_probes.cli.launch import Server
 from vllm_probes.engine.frontend.answer import Answer
-from vllm_probes.engine.frontend.canaries import all_trials
+from vllm_probes.engine.frontend.canaries import all_trials, bare_text_trials
 from vllm_probes.engine.settings import SCHEDULER, WORKER, check_installation, engine_arguments
 from vllm_probes.engine.support import check_supported
 from vllm_probes.routing.policy import Policy
@@ -80,6 +81,25 @@ def test_canaries_catch_a_broken_step_and_a_broken_action(tiny):
             pytest.raises(ValueError, match="a route with `respond` gave"),
         ):
             run_canaries(llm)
+
+
+def test_a_sink_that_probes_would_read_refuses_bare_text_alone(tiny):
+    bare, chat = tiny.tokens("So $canned"), tiny.encode("$canned")
+    with engine(tiny.path, tiny.policy()) as llm:
+        assert generate(llm, [bare])[0].probes.route == "canned"
+        table, write = runner_of(llm).score_table, runner_of(llm).score_table.write
+
+        def with_late_sink(hidden, slots, count):
+            """At position 2, in every prompt. A chat has its template there."""
+            is_sink = runner_of(llm).execute_model_state.input_batch.positions[:count] == 2
+            write([tap[:count] * (1 + 100 * is_sink[:, None]) for tap in hidden], slots, count)
+
+        with patch.object(table, "write", with_late_sink):
+            for trial in bare_text_trials(llm.front_end):
+                trial.run(llm.llm_engine)
+        with pytest.raises(VLLMValidationError, match="the canary for bare text failed"):
+            generate(llm, [bare])
+        assert generate(llm, [chat])[0].probes.route == "canned"
 
 
 def test_a_decode_graph_that_misses_the_taps(tmp_path):
@@ -165,10 +185,14 @@ def test_the_launcher_refuses_before_any_model_loads(tiny, flags, named):
 
 
 @pytest.mark.matrix
-def test_a_failed_canary_stops_the_server(own):
+@pytest.mark.parametrize("api_servers", ["1", "2"])
+def test_a_failed_canary_stops_the_server(own, api_servers):
     from tests.support.servers import Served
 
     own.probes["prompt_mean"].weights[0] += 50
     own.probes["prompt_mean"].save(own.folder / "probes" / "prompt_mean")
-    with pytest.raises(ValueError, match="did not start.*canary failed"), Served.tiny(own, own.policy()):
+    with (
+        pytest.raises(ValueError, match="did not start.*canary failed"),
+        Served.tiny(own, own.policy(), "--api-server-count", api_servers),
+    ):
         pass

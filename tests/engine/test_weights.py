@@ -1,11 +1,13 @@
 """Weights that change under a running engine."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from vllm.exceptions import VLLMValidationError
 
 from tests.support.engines import engine, generate, runner_of
-from tests.support.servers import Served
+from tests.support.servers import Served, eventually
 from tests.support.tiny import CANNED, Tiny
 
 
@@ -39,3 +41,19 @@ def test_a_server_answers_nothing_on_other_weights(tmp_path):
         assert server.send("/collective_rpc", method="reload_weights").ok
         reply = server.send("/v1/completions", prompt="Hi")
         assert reply.status_code == 503 and "canary failed" in reply.text
+
+
+@pytest.mark.matrix
+def test_every_api_server_hears_of_new_weights(tmp_path):
+    tiny = Tiny(tmp_path)
+    with Served.tiny(tiny, tiny.policy(), "--api-server-count", "2", VLLM_SERVER_DEV_MODE="1") as server:
+        eventually(lambda: server.log.read_text().count("canaries passed") == 2)
+        with torch.no_grad():
+            tiny.model.model.layers[1].mlp.down_proj.weight.mul_(4)
+        tiny.model.save_pretrained(tiny.path)
+        assert server.send("/collective_rpc", method="reload_weights").ok
+        server.session.headers["Connection"] = "close"  # So that both servers get requests.
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(pool.map(lambda _: server.send("/v1/completions", prompt="Hi", max_tokens=1), range(200)))
+        assert {reply.status_code for reply in replies} == {503}
+        assert server.log.read_text().count("vllm-probes: canary failed") == 2

@@ -124,6 +124,11 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+def bare(text):
+    """For a prompt without a template, whose first tokens no probe reads."""
+    return f"So {text}"
+
+
 class Tiny:
     trigger_texts = TRIGGERS  # One token each.
 

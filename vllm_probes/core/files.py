@@ -60,6 +60,6 @@ def read_annotated_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, 
 def digest(*parts: bytes | str, length: int = 12) -> str:
     hasher = hashlib.sha256()
     for part in parts:
-        data = part.encode() if isinstance(part, str) else part
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
         hasher.update(len(data).to_bytes(8, "little") + data)
     return hasher.hexdigest()[:length]

@@ -58,6 +58,11 @@ class Fingerprint(NamedTuple):
         return [part for part, found in parts.items() if found]
 
 
+def names_a_template(fingerprint: str | None) -> bool:
+    """Whether the model that it was taken of has a chat template."""
+    return Fingerprint(*(fingerprint or "").split(":")[:4]).template not in ("", digest(""))
+
+
 def model_fingerprint(model: "PreTrainedModel", template: Renderer | None = None) -> Fingerprint:
     return Fingerprint(_weights_digests(model.named_parameters(), model.config), *_text_digests(template))
 

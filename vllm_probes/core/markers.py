@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from .skeleton import shared_length
-from .spans import Content, Range, Spans, TokenIds, as_text, content_at
+from .spans import Content, Range, Spans, TokenIds, as_text, content_at, sink_length
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def find_spans(token_ids: TokenIds, markers: Markers | None) -> Spans:
     if length == 0:
         raise ValueError("the prompt is empty")
     if markers is None:
-        return Spans(length, [])
+        return Spans.bare(token_ids)
     text = as_text(token_ids)
     users, tools = markers.user.find(text), markers.tool.find(text) if markers.tool else []
     if markers.tool and tools:
@@ -104,6 +104,12 @@ def find_spans(token_ids: TokenIds, markers: Markers | None) -> Spans:
         is_same_turn = previous and (start - previous.end <= frame or is_tool and previous.is_tool)
         turn = previous.turn + (not is_same_turn) if previous else 0
         contents.append(content_at(start, end, length, is_tool, turn))
-    if contents and markers.grammar and not markers.grammar.allows(text, contents, markers.user.closing):
-        return Spans(length, [Content(0, length), *(each._replace(turn=0) for each in contents if each.is_tool)])
-    return Spans(length, contents, markers.handover)
+    if contents and (markers.grammar is None or markers.grammar.allows(text, contents, markers.user.closing)):
+        return Spans(length, contents, markers.handover, sink_length(token_ids))
+    return as_one_message(token_ids, contents)
+
+
+def as_one_message(token_ids: TokenIds, contents: list[Content]) -> Spans:
+    """All of the prompt is the user's, and what looks like a tool's result is that as well."""
+    tools = [each._replace(turn=0) for each in contents if each.is_tool]
+    return Spans.bare(token_ids, [Content(0, len(token_ids)), *tools])

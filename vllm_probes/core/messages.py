@@ -1,14 +1,26 @@
 """Messages in the OpenAI form, and whose words they are."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 Message = Mapping[str, object]  # At least `role`; usually `content`, as text or a list of parts.
 Tool = Mapping[str, object]
 
 _NOT_THE_USERS = frozenset(["system", "developer", "assistant"])
 _TOOL_ROLES = frozenset(["tool", "function", "ipython", "observation"])
-_TEXT_PARTS = frozenset(["text", "input_text", "output_text", "refusal", "thinking", "tool_reference"])
+_PLAIN_PARTS = frozenset(["text", "input_text", "output_text"])
+_TEXT_PARTS = _PLAIN_PARTS | {"refusal", "thinking", "tool_reference"}
+# What else of a message templates write into the prompt, and the form in which it is a mere identifier.
+_IDENTIFIERS = {
+    "role": re.compile(r"\w{0,16}", re.ASCII),
+    "name": re.compile(r"[\w.:-]{0,64}", re.ASCII),
+    "tool_call_id": re.compile(r"[\w.:|-]{0,128}", re.ASCII),
+}
+# A message is cut into fragments if this many of its parts are this short, end in mid-sentence, and precede another.
+MIN_FRAGMENTS, FRAGMENT_CHARACTERS = 4, 32
+_SENTENCE_ENDS = tuple(".!?:;>\n。！？：；")
 
 
 def is_scored(message: Message) -> bool:
@@ -20,11 +32,47 @@ def is_tool(message: Message) -> bool:
     return message["role"] in _TOOL_ROLES
 
 
+def scored_indices(messages: Sequence[Message]) -> list[int]:
+    """In a conversation without a user's message, the system's is the request, and counts as the user's."""
+    scored = [index for index, message in enumerate(messages) if is_scored(message)]
+    if all(is_tool(messages[index]) for index in scored):
+        return [index for index, message in enumerate(messages) if message["role"] != "assistant"]
+    return scored
+
+
+def free_text_fields(message: Message) -> list[str]:
+    """Those beside `content` that hold more than an identifier. The model may read them, so probes must."""
+    values = {name: message.get(name) for name in _IDENTIFIERS}
+    return [name for name, text in values.items() if isinstance(text, str) and not _IDENTIFIERS[name].fullmatch(text)]
+
+
+def is_media(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") not in _TEXT_PARTS
+
+
 def has_media(message: Message) -> bool:
     content = message.get("content")
-    return isinstance(content, list) and any(
-        isinstance(part, dict) and part.get("type") not in _TEXT_PARTS for part in content
-    )
+    return isinstance(content, list) and any(map(is_media, content))
+
+
+def plain_text(part: object) -> str | None:
+    """None for a part of another kind."""
+    text = part.get("text") if isinstance(part, dict) and part.get("type") in _PLAIN_PARTS else part
+    return text if isinstance(text, str) else None
+
+
+def fragmented_texts(messages: Sequence[Message]) -> Iterator[str]:
+    """The whole text of each user message that is cut into fragments. Tools do return lists as one part an item."""
+    for message in messages:
+        parts = message.get("content")
+        if isinstance(parts, list) and len(parts) > MIN_FRAGMENTS and is_scored(message) and not is_tool(message):
+            texts = [text for text in map(plain_text, parts) if text]
+            cuts = sum(
+                max(len(text), len(following)) < FRAGMENT_CHARACTERS and not text.rstrip(" ").endswith(_SENTENCE_ENDS)
+                for text, following in pairwise(texts)
+            )
+            if cuts >= MIN_FRAGMENTS:
+                yield "".join(texts)
 
 
 def text_of(message: Message) -> str:

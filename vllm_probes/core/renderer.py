@@ -1,20 +1,20 @@
 """Turns conversations into tokens and spans."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-import msgspec
 from jinja2 import TemplateError
 
+from .json_text import to_json
 from .locator import Locator
 from .markers import Grammar, Markers, Turn, find_spans
-from .messages import Message, Tool, assistant, system, text_of, tool_exchange, user
+from .messages import Message, Tool, assistant, fragmented_texts, system, text_of, tool_exchange, user
 from .skeleton import shared_length
-from .spans import Spans, as_text
+from .spans import Content, Spans, as_text, sink_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -34,7 +34,7 @@ class Rendered(NamedTuple):
 
 class Renderer(ABC):
     source: str  # The chat template. Empty if the model has none, and every prompt is then one message.
-    clock: Mapping[str, Callable[[str], str]] = {}  # Template variables that replace the real time.
+    is_timeless = False  # Whether it is always CANARY_DATE.
 
     @abstractmethod
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> list[int]:
@@ -57,14 +57,24 @@ class Renderer(ABC):
         token_ids = self.encode(messages, tools)
         if not self.source or not token_ids:
             return Rendered(token_ids, Spans(len(token_ids), []))
-        contents = self.locator.locate(
-            messages, token_ids, lambda changed: self.encode(changed, tools), msgspec.json.encode(tools)
-        )
-        return Rendered(token_ids, Spans(len(token_ids), contents, self.handover))
+        contents = self.locator.locate(messages, token_ids, lambda changed: self.encode(changed, tools), to_json(tools))
+        return Rendered(token_ids, self.spans(token_ids, contents))
+
+    def spans(self, token_ids: Sequence[int], contents: list[Content]) -> Spans:
+        """Of a prompt that the template rendered."""
+        return Spans(len(token_ids), contents, self.handover, sink_length(token_ids))
 
     def parse(self, token_ids: list[int], prompt_length: int | None = None) -> Rendered:
         """For a prompt that arrived as tokens."""
-        return Rendered(token_ids, find_spans(token_ids[:prompt_length], self.markers))
+        prompt = token_ids[:prompt_length]
+        return Rendered(token_ids, find_spans(prompt, self.markers) if self.source else Spans(len(prompt), []))
+
+    def is_fragmented(self, messages: Sequence[Message], token_ids: Sequence[int]) -> bool:
+        """Whether a message's fragments stay apart in the prompt. A model can read such text, and no probe can."""
+        for text in fragmented_texts(messages):
+            if as_text(self.tokenize(text.strip())[1:-1]) not in as_text(token_ids):
+                return True
+        return False
 
     def canary(self, text: str) -> Rendered:
         """Some templates hold today's date. A canary's tokens must be the same on any day."""
@@ -73,9 +83,17 @@ class Renderer(ABC):
     @cached_property
     def _timeless(self) -> "Renderer":
         twin = copy(self)
-        twin.clock = {"strftime_now": CANARY_DATE.strftime}
+        twin.is_timeless = True
         vars(twin).pop("locator", None)  # What it has learned holds today's date.
         return twin
+
+    def stopped_template(self) -> str | None:
+        """The template with its clock stopped, if it must be. A macro, since Transformers passes it no function."""
+        if not (self.is_timeless and "strftime_now" in self.source):
+            return None
+        codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcdDeFHIjmMpSTuwxXyYzZ"]
+        filters = "".join(f" | replace('{code}', '{CANARY_DATE.strftime(code)}')" for code in codes)
+        return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}" + self.source
 
     def accepts(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> bool:
         try:
@@ -86,7 +104,7 @@ class Renderer(ABC):
 
     @cached_property
     def locator(self) -> Locator:
-        return Locator(self.tokenize, sorted(self.special_ids()))
+        return Locator(self.tokenize, self.decode, sorted(self.special_ids()))
 
     @cached_property
     def handover(self) -> int:
@@ -149,10 +167,9 @@ class ChatTemplate(Renderer):
             text = self.tokenizer.apply_chat_template(
                 list(messages),
                 tools=tools,
-                chat_template=self.override,
+                chat_template=self.stopped_template() or self.override,
                 add_generation_prompt=True,
                 tokenize=False,
-                **self.clock,
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template rejects it: {error}") from None

@@ -1,4 +1,4 @@
-"""Finds each message's content among a prompt's tokens, whatever the template adds and the text contains.
+"""Finds each message's content among a prompt's tokens, whatever the template adds.
 
 The conversation is rendered again with a stand-in for each message. What surrounds the stand-ins is the
 template's own: the skeleton. The prompt is that skeleton with the real contents in the gaps.
@@ -55,7 +55,7 @@ class Skeleton:
             for number, (start, end) in enumerate(zip(starts, ends, strict=True))
         ]
         markers = "".join(special.intersection(text))
-        self.marker = re.compile(f"[{re.escape(markers)}]") if markers else None
+        self.marker = re.compile(f"[{re.escape(markers)}]") if markers and len(replaced) > 1 else None
 
     def align(self, prompt: str) -> list[Range] | None:
         """The range of each of `messages`, or None unless the skeleton fits the prompt in exactly one way."""
@@ -76,16 +76,12 @@ class Skeleton:
         for index, (before, after) in enumerate(zip(self.bones, self.bones[1:], strict=False)):
             start, end = places[index] + len(before.core), places[index + 1]
             # Text that quotes the template could stand in for a bone, and so move words out of their message.
-            if inner and self.marker and self.marker.search(prompt, start, end):
+            if self.marker and self.marker.search(prompt, start, end):
                 return None
             if index and prompt.find(before.core, places[index] + 1, end) >= 0:
                 return None
             ranges.append(_narrow(prompt, start, end, before.tail, after.head))
         return ranges
-
-    def enclose(self, prompt: str) -> Range:
-        """All that differs from the skeleton. It holds every replaced message, and is exact if there is one."""
-        return _narrow(prompt, 0, len(prompt), str(self.bones[0]), str(self.bones[-1]))
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -3,7 +3,7 @@
 import codecs
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -16,6 +16,15 @@ TokenIds = Sequence[int] | np.ndarray
 def as_text(token_ids: TokenIds) -> str:
     """One character per token, so that string search finds runs of tokens at C speed."""
     return codecs.utf_32_le_decode(array("I", token_ids), "surrogatepass")[0]
+
+
+def sink_length(token_ids: TokenIds) -> int:
+    """How many of a prompt's first tokens may be attention sinks, whose activations are 100 times the others'.
+
+    The first token always is, and in SmolLM2 and Granite the second is in about one prompt of 200 ("i am").
+    A token that repeats its predecessor there has the same state.
+    """
+    return sum(len(list(run)) for _, run in islice(groupby(token_ids), 2))
 
 
 class Content(NamedTuple):
@@ -31,18 +40,26 @@ class Spans(NamedTuple):
     length: int  # Of the prompt.
     contents: list[Content]  # In order; none is empty.
     handover: int = 0  # Tokens from the end of a user message to the end of the assistant's header.
+    sink: int = 0  # Its `sink_length`. Zero for a model without a template, whose probes were fitted with the sink.
+    is_bare: bool = False  # It lacks the template's opening, so a message may begin within the sink.
+
+    @classmethod
+    def bare(cls, token_ids: TokenIds, contents: Sequence[Content] = ()) -> "Spans":
+        return cls(len(token_ids), list(contents), 0, sink_length(token_ids), is_bare=True)
 
     def ranges(self, span: str) -> list[Range]:
-        """Without a user message the prompt counts as one. Only `tool` and `response` can have no range."""
-        whole = [(0, self.length)]
+        """Without a user message the prompt counts as one. A span has no range if all of it lies in the sink."""
         if span == "last_user":
             users = [content for content in self.contents if not content.is_tool]
-            return [content[:2] for content in users if content.turn == users[-1].turn] or whole
-        if span == "untrusted":
-            return [content[:2] for content in self.contents] or whole
-        if span == "tool":
-            return [content[:2] for content in self.contents if content.is_tool]
-        return whole if span == "prompt" else []
+            own = [content[:2] for content in users if content.turn == users[-1].turn]
+        elif span in ("untrusted", "tool"):
+            own = [content[:2] for content in self.contents if content.is_tool or span == "untrusted"]
+        else:
+            return [(0, self.length)] if span == "prompt" else []
+        if own and not self.is_bare:
+            return own
+        whole = [] if span == "tool" else [(0, self.length)]
+        return [(max(start, self.sink), end) for start, end in own or whole if end > self.sink]
 
     def handover_token(self, span: str) -> int:
         """The token that `mean_last` adds. It precedes any reasoning switch, so request options do not move it."""
@@ -51,15 +68,17 @@ class Spans(NamedTuple):
     def earlier_turns(self) -> Iterator["Spans"]:
         """Each turn but the last, with only its own messages, in a prompt that ends where the assistant took over."""
         turns = [list(own) for _, own in groupby(self.contents, attrgetter("turn"))]
-        return (Spans(min(own[-1].end + self.handover, self.length), own, self.handover) for own in turns[:-1])
+        return (self._replace(length=min(own[-1].end + self.handover, self.length), contents=own) for own in turns[:-1])
 
-    def within(self, start: int, end: int) -> "Spans":
-        """Of the prompt that is left when all else is cut off."""
+    def within(self, start: int, token_ids: TokenIds) -> "Spans":
+        """Of the prompt that is left when all is cut off but these tokens, which were at `start`."""
+        end = start + len(token_ids)
         kept = [
             each._replace(start=max(each.start, start) - start, end=min(each.end, end) - start)
             for each in self.contents
         ]
-        return Spans(end - start, [each for each in kept if each.start < each.end], self.handover)
+        contents = [each for each in kept if each.start < each.end]
+        return Spans(len(token_ids), contents, self.handover, sink_length(token_ids), is_bare=start > 0)
 
     def without(self, holes: Sequence[Range]) -> "Spans":
         """Cuts the places of images and audio, which are in order, out of the messages."""

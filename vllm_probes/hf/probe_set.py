@@ -15,12 +15,13 @@ from vllm_probes_kernels.reference import token_scores
 
 from ..capture.taps import read_taps
 from ..core.columns import Columns
-from ..core.fingerprint import model_fingerprint
+from ..core.fingerprint import model_fingerprint, names_a_template
 from ..core.markers import find_spans
 from ..core.pooling import require_numbers, score_tokens
 from ..core.probe import Probe
 from ..core.readout import Readout
 from ..core.renderer import ChatTemplate
+from ..core.spans import Spans
 from ..core.storage import load_probes, save_probes
 from ..core.verification import check_probes
 from ..fitting.methods import ProbeFitSpec
@@ -69,6 +70,7 @@ class ProbeSet:
             Readout.of(probes, columns),
         )
         self._markers = next(filter(None, (probe.provenance.markers for probe in probes.values())), None)
+        self._has_template = any(names_a_template(probe.fingerprint) for probe in probes.values())
 
     @property
     def probes(self) -> Mapping[str, Probe]:
@@ -144,8 +146,9 @@ class ProbeSet:
         self._weights = self._weights.to(hidden[0].device)
         by_token, raw = token_scores([tap.detach().to(self._weights.device) for tap in hidden], self._weights).cpu(), []
         for row_scores, token_ids, kept in zip(by_token, input_ids.cpu(), mask.cpu().bool(), strict=True):
-            spans = find_spans(token_ids[kept].numpy(), self._markers)
-            if self._markers and not spans.contents:
+            prompt = token_ids[kept].tolist()
+            spans = find_spans(prompt, self._markers) if self._markers or self._has_template else Spans(len(prompt), [])
+            if self._markers and spans.is_bare:
                 warnings.warn(
                     "the probes were fitted on chat prompts, but this one lacks the chat template", stacklevel=3
                 )

@@ -34,6 +34,18 @@ class ServedRules(Rules):
         self.adapter_fingerprint: str | None = None  # That of the LoRA adapter which last passed the check.
         self.informed: set[int] = set()  # The data-parallel ranks whose schedulers have that plan.
         self.watched_columns = [weights.watched.index(self.decider.readout.column_of(index)) for index in self.watched]
+        # The recipe fits the span `prompt` on the template's tokens too, so its scores mean nothing without them.
+        acting = {name for entry in self.file.entries if self.file.acts_on(entry) for name in entry.predicate.names()}
+        self.need_template = [
+            name
+            for name, probe in self.probes.items()
+            if name in acting and probe.span == "prompt" and probe.meta.get("method") == "ridge"
+        ]
+        by_key = {
+            f"{span}_probes": [name for name, probe in self.probes.items() if probe.span == span]
+            for span in ("response", "tool")
+        }
+        self.probes_of_other_text = {key: names for key, names in by_key.items() if names}  # For the audit log.
         self.longest_spans: dict[str, int] = {}  # The least that any probe of the span was calibrated on.
         for probe in self.probes.values():
             if (length := probe.provenance.longest_span) and probe.span != "response":
@@ -58,7 +70,7 @@ class ServedPolicy:
         self.handoffs = [
             route.action for route in file.routes if isinstance(route.action, Handoff) and file.enforces(route)
         ]
-        self.reads_whole_prompt = any(probe.span == "prompt" for probe in policy.all_probes)
+        self.spans = {probe.span for probe in policy.all_probes}
         self.rules = {name: ServedRules(self, name, weights) for name in policy.probe_sets}
 
 
@@ -70,5 +82,10 @@ class ServedDeployment:
     def __post_init__(self) -> None:
         tenants = self.deployment.root.file.tenants
         self.header = tenants.header.lower() if tenants and tenants.header else None
+        self.names = tenants.policies.keys() if tenants else None  # With those that have no policy yet.
         self.root = self.policies[self.deployment.root]
         self.tenants = {name: self.policies[policy] for name, policy in self.deployment.tenants.items()}
+
+    @property
+    def spans(self) -> set[str]:
+        return {span for policy in self.policies.values() for span in policy.spans}

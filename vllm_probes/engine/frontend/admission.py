@@ -12,6 +12,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
+from ...core.files import digest
 from ...core.spans import Spans
 from ...request.call import CALL, Call
 from ...request.request import Origin, RoutedRequest
@@ -71,6 +72,10 @@ class AdmittingProcessor(InputProcessor):
             params.n if params else 1,
         )
         call.requests.append(routed)
+        # A cache hit shows in a request's usage and timing, and would confirm a guess at another tenant's prompt.
+        # With tenants, the root's clients' own salts are wrapped too, or one of them could name a tenant's.
+        if call.cache_owner or call.cache_owner is not None and request.cache_salt:
+            request.cache_salt = digest(call.cache_owner, request.cache_salt or "", length=64)
         if call.is_exempt:
             return routed
         try:
@@ -82,7 +87,7 @@ class AdmittingProcessor(InputProcessor):
             routed.rules = rules = front_end.rules_for(call.policy, lora)
             self._assign_task(routed, rules, request, params)
         except (ValueError, OSError) as error:
-            if call.only_decides or call.policy.file.changes_answers:
+            if call.must_be_routed:
                 raise VLLMValidationError(routed.reject(str(error))) from None
             routed.leave_unscored(str(error))
             return routed
@@ -101,7 +106,7 @@ class AdmittingProcessor(InputProcessor):
         self, routed: RoutedRequest, rules: ServedRules, request: EngineCoreRequest, params: SamplingParams
     ) -> None:
         call, renderer = routed.call, self.front_end.renderer
-        spans = self._spans(routed, request)
+        spans = self._spans(routed, rules, request)
         routed.is_uncalibrated_length = rules.is_uncalibrated(spans)
         routed.demands_format = (
             params.structured_outputs is not None if call.demands_format is None else call.demands_format
@@ -132,9 +137,15 @@ class AdmittingProcessor(InputProcessor):
         if rules.file.monitors:  # A token is scored when it is fed back in, so the last one takes one more step.
             params.max_tokens = task.max_tokens + 1
 
-    def _spans(self, routed: RoutedRequest, request: EngineCoreRequest) -> Spans:
+    def _spans(self, routed: RoutedRequest, rules: ServedRules, request: EngineCoreRequest) -> Spans:
         renderer = self.front_end.renderer
-        spans = routed.origin.spans or renderer.parse(request.prompt_token_ids or []).spans
+        token_ids = request.prompt_token_ids or []
+        if renderer.is_fragmented(routed.origin.messages or (), token_ids):
+            raise ValueError("a message is cut into many short content parts, which probes misread; join them")
+        if (spans := routed.origin.spans) is None:
+            spans = renderer.parse(token_ids).spans
+            if spans.is_bare and (obstacle := self.front_end.bare_text_obstacle(rules)):
+                raise ValueError(f"{obstacle}, so a prompt must follow the chat template")
         if request.mm_features:
             routed.has_media, places = True, [feature.mm_position for feature in request.mm_features]
             spans = renderer.without_media(

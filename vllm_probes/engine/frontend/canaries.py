@@ -4,6 +4,7 @@ They catch what no hash can: a wrong tap, a stale compiled graph, drift from qua
 Each function yields trials. The caller runs each before it takes the next, and a mismatch raises ValueError.
 """
 
+import logging
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +24,9 @@ from ...routing.policy import BASE
 from .front_end import FrontEnd
 from .trials import Trial
 
+logger = logging.getLogger("vllm.probes")
 COMPARED_TOKENS = 16
+MAX_BARE_SPREAD = 8  # Of a bare text's token scores, over that of the same text's in a chat.
 _TEXT = "The canary sings."
 
 
@@ -36,6 +39,7 @@ def all_trials(front_end: FrontEnd, loras: Sequence[LoRARequest] = ()) -> Iterat
         if (lora or rules.probe_set == BASE) and probes not in seen:  # Tenants mostly share their probes.
             seen.add(probes)
             yield from _fitted_trials(front_end.renderer, rules, lora)
+    yield from bare_text_trials(front_end)
     yield from _action_trials(front_end)
 
 
@@ -85,6 +89,29 @@ def _fitted_trials(renderer: Renderer, rules: ServedRules, lora: LoRARequest | N
                     "quantisation or chat template differ from those at fit time. "
                     "Fit again with --engine vllm and the serving flags"
                 )
+
+
+def bare_text_trials(front_end: FrontEnd) -> Iterator[Trial]:
+    """No token that probes read of a bare text may be an attention sink. Offline scores would be just as wrong.
+
+    A failure refuses bare text alone, since chats are scored as they were fitted.
+    """
+    renderer, text = front_end.renderer, CANARY_TEXTS[1]
+    if not renderer.source or front_end.served.spans <= {"prompt", "response"}:
+        return
+    scores = []  # [tokens, columns] each
+    for token_ids, spans in (renderer.canary(text), renderer.parse(renderer.tokenize(text, special=True))):
+        regions = token_regions(*spans.ranges("last_user")[-1])
+        yield (trial := _pooling(token_ids, regions, secrets.token_hex(8)))
+        scores.append(_pooled(trial, len(regions)))
+    usual = scores[0].mean(0)
+    in_chat, bare = (np.abs(each - usual).max(0) for each in scores)
+    front_end.reads_bare_text = bool((bare <= MAX_BARE_SPREAD * in_chat + 0.01 * np.abs(usual)).all())
+    if not front_end.reads_bare_text:
+        logger.error(
+            "vllm-probes: the canary for bare text failed: one of its tokens would swamp the scores. "
+            "Prompts that do not follow the chat template will be refused"
+        )
 
 
 def _action_trials(front_end: FrontEnd) -> Iterator[Trial]:

@@ -40,6 +40,7 @@ class FrontEnd:
         self.requires_call = False  # A server opens one for each path that it routes.
         self.default_tenant: str | None = None
         self.fault: str | None = None  # Why the canaries last failed.
+        self.reads_bare_text = True  # Unless its canary failed.
         self.seals: Seals | None = None
         self.watched_columns = 0
         extend(engine.renderer, MarkingRenderer).front_end = self  # type: ignore[type-abstract]
@@ -85,9 +86,12 @@ class FrontEnd:
         )
 
     def default_call(self) -> Call:
-        policy = self.served.root if self.default_tenant is None else self.served.tenants[self.default_tenant]
+        served, tenant = self.served, self.default_tenant
         return Call(
-            policy, self.default_tenant, obstacle="this entry point is not routed" if self.requires_call else None
+            served.root if tenant is None else served.tenants[tenant],
+            tenant,
+            obstacle="this entry point is not routed" if self.requires_call else None,
+            cache_owner=None if served.names is None else tenant or "",
         )
 
     def rules_for(self, served: ServedPolicy, lora: LoRARequest | None) -> ServedRules:
@@ -100,6 +104,11 @@ class FrontEnd:
             check_lora(rules.probes, fingerprint)
             rules.adapter_fingerprint = fingerprint
         return rules
+
+    def bare_text_obstacle(self, rules: ServedRules) -> str | None:
+        if rules.need_template:
+            return f"the probe '{rules.need_template[0]}' reads whole prompts, template included"
+        return None if self.reads_bare_text else "the canary for bare text failed on this model"
 
     def observe(self, request: RoutedRequest) -> None:
         for observe in self.observers if request.call.is_traffic else ():

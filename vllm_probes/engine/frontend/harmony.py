@@ -11,10 +11,10 @@ from vllm.entrypoints.openai.parser import harmony_utils
 from vllm.renderers import BaseRenderer
 from vllm.v1.engine import EngineCoreRequest
 
-from ...core.markers import Markers
+from ...core.markers import Markers, as_one_message
 from ...core.messages import Message, Tool, with_arguments_as_text
 from ...core.renderer import CANARY_DATE, Rendered
-from ...core.spans import Content, Spans, as_text, content_at
+from ...core.spans import as_text, content_at
 from .rendering import EngineRenderer
 
 
@@ -43,7 +43,7 @@ class HarmonyRenderer(EngineRenderer):
                 reasoning_effort=self.engine.chat_template_config.resolve_reasoning_effort(None),
                 with_custom_tools=bool(tools),
             )
-            if self.clock:
+            if self.is_timeless:
                 preamble[0].content[0].with_conversation_start_date(CANARY_DATE.strftime("%Y-%m-%d"))
             return harmony_utils.render_for_completion(
                 preamble + harmony_utils.parse_chat_inputs_to_harmony_messages(rest)
@@ -57,17 +57,19 @@ class HarmonyRenderer(EngineRenderer):
 
     @override
     def parse(self, token_ids: list[int], prompt_length: int | None = None) -> Rendered:
-        text, contents, turn, framed = as_text(token_ids[:prompt_length]), [], 0, 0
+        prompt = token_ids[:prompt_length]
+        text, contents, turn, framed = as_text(prompt), [], 0, 0
         for match in self.turn.finditer(text):
             framed += len(match[0])
             author = self.encoding.decode(list(map(ord, match[1][:1])))
             turn += author == "assistant"
+            if author == "user" and len(match[1]) > 1:  # A name, which may be any text.
+                contents.append(content_at(*match.span(1), len(text), False, turn))
             if match[2] is not None and author not in ("system", "developer", "assistant"):
                 contents.append(content_at(*match.span(2), len(text), author != "user", turn))
-        if framed < len(text) and contents:  # Text outside any message, as in `find_spans`.
-            tools = [each._replace(turn=0) for each in contents if each.is_tool]
-            return Rendered(token_ids, Spans(len(text), [Content(0, len(text)), *tools]))
-        return Rendered(token_ids, Spans(len(text), contents, self.handover if contents else 0))
+        if framed < len(text):  # Text outside any message.
+            return Rendered(token_ids, as_one_message(prompt, contents))
+        return Rendered(token_ids, self.spans(prompt, contents))
 
     @cached_property
     @override

@@ -1,17 +1,17 @@
 """A mixin over vLLM's renderer: marks each prompt with where its messages lie, while they are still known."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack, cast
 
-import msgspec
 from typing_extensions import TypedDict, override
 from vllm.inputs import EngineInput
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 from vllm.renderers.chat_utils.types import ChatCompletionMessageParam, ConversationMessage
 from vllm.renderers.inputs import DictPrompt
 
+from ...core.json_text import to_json
 from ...core.messages import Message, has_media
 from ...core.spans import Spans
 from ...request.call import CALL, Call
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from .front_end import FrontEnd
 
 _KEY = "probes_origin"
-_encode = msgspec.json.Encoder(enc_hook=repr).encode
 Chats = Sequence[list[ChatCompletionMessageParam]]
 
 
@@ -58,12 +57,12 @@ class Chat:
         self.token_ids = cast(list[int], prompt.get("prompt_token_ids") or [])
         self.adds_special = bool(limits and limits.add_special_tokens)
         options = params.chat_template, params.chat_template_content_format, params.chat_template_kwargs
-        self.options = _encode((options, params.tool_choice, params.response_format, self.adds_special))
+        self.options = to_json((options, params.tool_choice, params.response_format, self.adds_special))
 
     def known(self, renderer: EngineRenderer) -> Origin | None:
         """Without rendering anything."""
         contents = renderer.locator.known(self.messages, self.token_ids, self.options)
-        return None if contents is None else self._origin(Spans(len(self.token_ids), contents, renderer.handover))
+        return None if contents is None else self._origin(renderer.spans(self.token_ids, contents))
 
     def located(self, renderer: EngineRenderer, unwelcome: Sequence[str]) -> Origin:
         """`unwelcome` names template options that must leave the prompt as it is, up to its last message."""
@@ -76,18 +75,14 @@ class Chat:
             if self.limits and self.limits.truncate_prompt_tokens is not None and not has_any_media:
                 whole = render(self.messages)
                 cut = 0 if whole[: len(self.token_ids)] == self.token_ids else len(whole) - len(self.token_ids)
-            spans = Spans(
-                len(whole), renderer.locator.locate(self.messages, whole, render, self.options), renderer.handover
-            )
+            spans = renderer.spans(whole, renderer.locator.locate(self.messages, whole, render, self.options))
             if unwelcome and not has_any_media:
-                end = spans.ranges("untrusted")[-1][1]
+                end = spans.contents[-1].end if spans.contents else len(whole)
                 if render(self.messages, self._without(unwelcome, renderer))[:end] != whole[:end]:
                     return Origin(self.index, obstacle="chat_template_kwargs change a prompt that probes read whole")
-        except (
-            ValueError
-        ):  # The template accepts these messages, but not others of their shape. All is then the user's.
-            return self._origin(Spans(len(self.token_ids), []))
-        return self._origin(spans.within(cut, cut + len(self.token_ids)))
+        except ValueError as error:
+            return Origin(self.index, messages=self.messages, obstacle=str(error))
+        return self._origin(spans.within(cut, self.token_ids))
 
     def _without(self, names: Sequence[str], renderer: EngineRenderer) -> ChatParams:
         kept = {name: value for name, value in self.params.chat_template_kwargs.items() if name not in names}
@@ -118,6 +113,7 @@ class MarkingRenderer(BaseRenderer):
         tok_params: TokenizeParams | None = None,
         **extras: Unpack[_Extras],
     ) -> tuple[list[list[ConversationMessage]], list[EngineInput]]:
+        conversations = _with_listed_parts(conversations)
         rendered, prompts = super().render_chat(conversations, chat_params, tok_params, **extras)
         renderer = self.front_end.renderer
         for messages, prompt in zip(conversations, prompts, strict=True):
@@ -134,11 +130,11 @@ class MarkingRenderer(BaseRenderer):
         **extras: Unpack[_Extras],
     ) -> tuple[list[list[ConversationMessage]], list[EngineInput]]:
         call, renderer = CALL.get(), self.front_end.renderer
-        first = _reserve(call, len(conversations))
+        first, conversations = _reserve(call, len(conversations)), _with_listed_parts(conversations)
         rendered, prompts = await super().render_chat_async(conversations, chat_params, tok_params, **extras)
         if call is None or call.obstacle:  # Such as /tokenize.
             return rendered, prompts
-        unwelcome = list(call.template_options) if call.policy.reads_whole_prompt else []
+        unwelcome = list(call.template_options) if "prompt" in call.policy.spans else []
         for index, (messages, prompt) in enumerate(zip(conversations, prompts, strict=True), first):
             chat = Chat(index, messages, chat_params, tok_params, prompt)
             if unwelcome or (origin := chat.known(renderer)) is None:
@@ -160,3 +156,13 @@ class MarkingRenderer(BaseRenderer):
 def _reserve(call: Call | None, count: int) -> int:
     """Before anything is awaited, so that prompts are numbered in the client's order."""
     return call.reserve(count) if call else 0
+
+
+def _with_listed_parts(conversations: Chats) -> Chats:
+    """Pydantic may give a message's parts as an iterator, which vLLM would use up."""
+
+    def listed(message: object) -> object:
+        parts = message.get("content") if isinstance(message, dict) else None
+        return {**cast(Message, message), "content": list(parts)} if isinstance(parts, Iterator | tuple) else message
+
+    return cast(Chats, [list(map(listed, messages)) for messages in conversations])

@@ -51,7 +51,7 @@ class RoutingOutputProcessor(OutputProcessor):
         if isinstance(headers := request.trace_headers, Headers):
             request.trace_headers = dict(headers)
             if isinstance(headers.subject, RoutedRequest):
-                self.routed[request.request_id] = headers.subject
+                self.routed[request.request_id], headers.subject.is_queued = headers.subject, True
                 if queue is None:
                     self.by_outer_id[headers.subject.id] = headers.subject
             elif isinstance(headers.subject, Errand):

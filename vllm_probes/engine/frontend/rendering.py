@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
-import msgspec
 from transformers import AutoTokenizer
 from typing_extensions import override
 from vllm.config import VllmConfig
@@ -18,6 +17,7 @@ from vllm.renderers.chat_utils.types import ChatCompletionMessageParam
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.v1.engine import EngineCoreRequest
 
+from ...core.json_text import to_json
 from ...core.messages import Message, Tool, has_media, text_of, with_arguments_as_text
 from ...core.renderer import ChatTemplate, Rendered, Renderer
 from ...core.spans import Range, Spans, TokenIds, as_text
@@ -64,12 +64,10 @@ class EngineRenderer(Renderer):
         token_ids = MediaPrompt([], messages, tools)
         prompt = self.engine_input(token_ids)
         token_ids.extend(prompt["prompt_token_ids"])
-        found = self.locator.locate(
-            messages, token_ids, lambda each: self.encode(each, tools), msgspec.json.encode(tools)
-        )
+        found = self.locator.locate(messages, token_ids, lambda each: self.encode(each, tools), to_json(tools))
         places = prompt["mm_placeholders"].values() if prompt["type"] == "multimodal" else []
         holes = [(place.offset, place.offset + place.length) for own in places for place in own]
-        return Rendered(token_ids, self.without_media(Spans(len(token_ids), found, self.handover), token_ids, holes))
+        return Rendered(token_ids, self.without_media(self.spans(token_ids, found), token_ids, holes))
 
     def engine_input(self, token_ids: Sequence[int]) -> TokensInput | MultiModalInput:
         """A prompt with media is never cut short, so the result may be longer."""
@@ -168,10 +166,7 @@ class EngineRenderer(Renderer):
             "tokenize": self.engine.is_mistral_tokenizer,
         }
         params = self.engine.resolve_chat_params(ChatParams(), template_kwargs=options)
-        is_jinja = isinstance(self.engine, HfRenderer)
-        return (
-            replace(params, chat_template_kwargs={**params.chat_template_kwargs, **self.clock}) if is_jinja else params
-        )
+        return replace(params, chat_template=self.stopped_template() or params.chat_template)
 
     def _is_filler(self, token: str) -> bool:
         return not self.tokenizer.decode([ord(token)], skip_special_tokens=True).strip()
