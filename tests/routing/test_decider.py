@@ -115,3 +115,15 @@ def test_tenants_share_their_probes_columns(tiny):
     assert [decide(deployment.policy(name), {"long": 1}).route for name in "ab"] == [None, "long"]
     with pytest.raises(ValueError, match="no tenant 'c'"):
         deployment.policy("c")
+
+
+def test_a_pin_allows_the_kill_switch_and_nothing_else(tiny):
+    def load(**content):
+        return Deployment.load(tiny.policy(tenants={"policies": {"a": tiny.policy("a").name}}, **content))
+
+    load(mode="shadow").require_digest(pinned := load().digest)
+    for content in ({"mode": "shadow", "routes": []}, {"routes": [ROUTES[0] | {"mode": "shadow"}, *ROUTES[1:]]}):
+        with pytest.raises(ValueError, match="--expect-policy pins"):
+            load(**content).require_digest(pinned)
+    with pytest.raises(ValueError, match="--expect-policy pins"):
+        load().require_digest(load(mode="shadow").digest)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tests.support.tiny import user
+from tests.support.tiny import bare, user
 
 SCHEMA = {
     "type": "object",
@@ -116,7 +116,7 @@ def messages(server, text, stream, reply, schema=False, tool_choice=None, **extr
 
 def completions(server, text, stream, reply, **extra):
     result = server.openai.completions.create(
-        model="m", prompt=text, stream=stream, temperature=0, max_tokens=extra.pop("max_tokens"), extra_body=extra
+        model="m", prompt=bare(text), stream=stream, temperature=0, max_tokens=extra.pop("max_tokens"), extra_body=extra
     )
     for event in result if stream else [result]:
         reply.note(event, event.choices[0].text)

@@ -81,10 +81,10 @@ def test_expose_holds_in_every_body(use, expose):
             assert reply.text == CANNED
             assert [set(report) for report in reply.probes] == [{"route", "action", "policy"}] * (expose == "route")
     bodies = [
-        server.send("/v1/probes", prompt="$canned"),
+        server.send("/v1/probes", prompt="So $canned"),
         server.send("/invocations", messages=user("$canned")),
         server.send("/v1/chat/completions/batch", messages=[user("$canned")] * 2),
-        server.send("/v1/completions", prompt=["$canned"] * 2, stream=True, n=2, kv_transfer_params={}),
+        server.send("/v1/completions", prompt=["So $canned"] * 2, stream=True, n=2, kv_transfer_params={}),
         server.send("/v1/responses", input="$canned", stream=True),
     ]
     assert [body.status_code for body in bodies] == [200 if expose == "route" else 403, 200, 200, 200, 200]
@@ -98,7 +98,7 @@ def test_expose_holds_in_every_body(use, expose):
 
 
 def test_several_prompts_each_get_their_own_report(server):
-    texts, routes = ["$canned", "Hi", "$prefix"] * 4, ["canned", None, "prefix"] * 4
+    texts, routes = ["So $canned", "Hi", "So $prefix"] * 4, ["canned", None, "prefix"] * 4
     reply = server.openai.completions.create(model="m", prompt=texts, n=2, max_tokens=2)
     assert [report["route"] for report in reply.probes] == routes
     assert [(choice.probes["route"], choice.text == CANNED) for choice in reply.choices] == [
@@ -151,7 +151,7 @@ def test_the_probes_endpoint_decides_without_generating(tiny, server):
     report = server.post("/v1/probes", messages=user("$prefix Hi"), stream=True, max_tokens=500)
     assert (report["route"], report["action"]) == ("prefix", "prefix")
     assert report["scores"] == pytest.approx(tiny.scores(tiny.encode("$prefix Hi")), abs=TOLERANCE)
-    assert [each["route"] for each in server.post("/v1/probes", prompt=["$canned", "Hi"])] == ["canned", None]
+    assert [each["route"] for each in server.post("/v1/probes", prompt=["So $canned", "Hi"])] == ["canned", None]
     assert server.metric("vllm:generation_tokens_total") == generated
     for bad in ({}, {"messages": "Hi"}, {"messages": []}, {"prompt": "x " * 900}, {"prompt": {"a": 1}}, {"prompt": ""}):
         assert server.send("/v1/probes", **bad).status_code == 400, bad

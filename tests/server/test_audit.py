@@ -60,6 +60,17 @@ def test_a_line_with_its_prompt_names_the_response_probes_and_its_time(tiny, end
     log.close()
     [line] = audit_lines(tmp_path / "audit.jsonl")
     assert (line["response_probes"], line["time"]) == (["leak", "response_window"], "2027-01-04T11:32:23.062+00:00")
+    assert line["tool_probes"] == ["tool_window"]
+
+
+def test_a_rejected_body_of_any_depth_gets_its_line(tiny, ended, tmp_path):
+    log, request, nested = AuditLog(str(tmp_path / "audit.jsonl"), Mock(), tiny.reader.renderer), ended("a"), []
+    for _ in range(5000):
+        nested = [nested]
+    request.origin = Origin(0, messages=[{"role": "user", "content": "Hi", "extra": nested}])
+    log.observe(request)
+    log.close()
+    assert [line["prompt"] for line in audit_lines(tmp_path / "audit.jsonl")] == ["Hi"]
 
 
 def test_an_unwritable_path_stops_start_up(tmp_path):

@@ -1,16 +1,18 @@
-"""Hand-offs to a second real vLLM, and to servers of the test's own that misbehave."""
+"""Hand-offs to a second real vLLM, and to servers that do not answer."""
 
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import requests
 
-from tests.server.clients import APIS, call, chat
+from tests.server.clients import APIS, NO_THINKING, call, chat
 from tests.server.test_shapes import BODIES
 from tests.support.engines import SMALL_FLAGS
 from tests.support.servers import KEY, Served, eventually
-from tests.support.tiny import CANNED, ROUTES, Tiny, user
+from tests.support.tiny import CANNED, Tiny, user
 from vllm_probes.cli.launch import VLLM_COMMAND
 from vllm_probes.cli.serve import with_platform_defaults
 
@@ -22,15 +24,6 @@ def big(tmp_path_factory):
     flags = with_platform_defaults([*SMALL_FLAGS, "--served-model-name", "big", "m", "--api-key", "big-key"])
     with Served([*VLLM_COMMAND, "serve", model, *flags]).with_clients("big-key") as server:
         yield server
-
-
-@pytest.fixture
-def hand_off(use):
-    def hand_off(url, **options):
-        to = {"url": url + "/v1", "model": "big", "api_key_env": "BIG_KEY"} | options
-        return use(routes=[ROUTES[0], {"name": "hard", "when": "report", "handoff": to}])
-
-    return hand_off
 
 
 @pytest.fixture
@@ -68,7 +61,7 @@ def test_it_shows_in_headers_the_audit_log_and_metrics(big, hand_off, audited):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_of_several_prompts_goes_its_own_way(big, hand_off, stream):
-    server, prompts = hand_off(big.url), ["Hi", "$report", "$canned", "$report too"]
+    server, prompts = hand_off(big.url), ["Hi", "So $report", "So $canned", "So $report too"]
     result = server.openai.completions.create(model="m", prompt=prompts, max_tokens=3, temperature=0, stream=stream)
     texts = [""] * 4
     for choice in (choice for event in (result if stream else [result]) for choice in event.choices):
@@ -76,6 +69,37 @@ def test_each_of_several_prompts_goes_its_own_way(big, hand_off, stream):
     alone = [server.post("/v1/completions", prompt=each, max_tokens=3, temperature=0) for each in prompts]
     assert texts == [each["choices"][0]["text"] for each in alone]
     assert stream or result.usage.completion_tokens == sum(each["usage"]["completion_tokens"] for each in alone)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+def test_the_id_that_the_client_gets_is_in_the_audit_log(big, hand_off, traced, path, stream):
+    reply, (line,) = traced(hand_off(big.url), path, json={"model": "m", "stream": stream, **BODIES[path]("$report")})
+    (client_id,) = set(re.findall(r'"id": ?"((?:chatcmpl|cmpl|resp)[-_][^"]+)"', reply.text))
+    assert re.sub("[-_]0$", "", line["request_id"]) == client_id != line["upstream_id"]
+    assert (line["finish_reasons"], line["error"]) == (["handoff"], None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_response_goes_on_here_and_there(big, hand_off, stream):
+    server, history, previous = hand_off(big.url), [], None
+    for text, expected in (("$report One", big), ("Two", server), ("$report Three", big)):
+        options = {"model": "m", "max_output_tokens": 4, "temperature": 0, "extra_body": NO_THINKING}
+        result = server.openai.responses.create(input=text, previous_response_id=previous, stream=stream, **options)
+        answer = list(result)[-1].response if stream else result
+        whole = expected.openai.responses.create(input=[*history, *user(text)], **options)
+        assert (answer.output_text, answer.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
+        assert server.openai.responses.retrieve(answer.id).output_text == answer.output_text != ""
+        assert answer.previous_response_id == previous
+        history, previous = [*history, *user(text), {"role": "assistant", "content": answer.output_text}], answer.id
+
+
+def test_a_disconnect_cancels_a_local_fallback(hand_off, port, audited):
+    server = hand_off(port[1], on_failure="local")
+    body = {"messages": user("$report"), "max_tokens": 480, "ignore_eos": True, "request_id": "fell-back"}
+    with pytest.raises(requests.Timeout):
+        server.session.post(server.url + "/v1/chat/completions", json=body, timeout=1)
+    assert [(line["fallback"], line["aborted"]) for line in audited("fell-back")] == [(True, True)]
 
 
 def test_a_disconnect_cancels_it_there(big, hand_off, audited):
@@ -118,7 +142,7 @@ def test_a_failure_is_a_502_or_a_local_answer(use, hand_off, port, stream):
 
 
 def test_a_loop_is_cut(running, hand_off):
-    reply = hand_off(running.url, model="m", api_key_env="OWN_KEY").send("/v1/completions", prompt="$report")
+    reply = hand_off(running.url, model="m", api_key_env="OWN_KEY").send("/v1/completions", prompt="So $report")
     assert reply.status_code == 502 and "loop" in reply.text
 
 

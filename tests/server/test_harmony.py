@@ -5,6 +5,7 @@ import pytest
 from tests.server.clients import call, chat, responses
 from tests.support.engines import TOLERANCE
 from tests.support.harmony import WORDS, TinyHarmony
+from tests.support.scripted import Scripted
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
 from tests.support.tiny import CANNED, MONITORS, PREFIX, ROUTES, STEER, STOP, user
@@ -37,7 +38,9 @@ def oss(tmp_path_factory):
 def server(oss):
     routes = [*ROUTES[:3], {"name": "suffix", "when": "report", "suffix": SUFFIX}]
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "openai", "--max-model-len", "512"]
-    with Served.tiny(oss, oss.policy(routes=routes, steer=STEER, monitors=MONITORS), *flags) as server:
+    with Served.tiny(
+        oss, oss.policy(routes=routes, steer=STEER, monitors=MONITORS), *flags, VLLM_ENABLE_RESPONSES_API_STORE="1"
+    ) as server:
         yield server
 
 
@@ -125,3 +128,35 @@ def test_a_tool_call_goes_out_whole_or_not_at_all(oss, server, api, stream):
     assert (stopped.text, stopped.calls, stopped.finish) == (STOP, [], "content_filter")
     whole = call(api, server, "Hi", stream, tool_choice="auto", **oss.taking("comment", "{"))
     assert "".join((each.function if api is chat else each).arguments or "" for each in whole.calls) == "{}"
+
+
+def test_a_message_in_fragments_is_refused(server):
+    parts = [{"type": "text", "text": SENTENCES[1][start : start + 3]} for start in range(0, 60, 3)]
+    assert (
+        "short content parts" in server.send("/v1/chat/completions", messages=[{"role": "user", "content": parts}]).text
+    )
+
+
+def test_a_users_name_is_read_in_a_rendered_prompt(oss):
+    prompt = oss.encoding.encode(
+        "<|start|>user:A question<|message|>Hi<|end|><|start|>assistant", allowed_special="all"
+    )
+    assert texts(oss, oss.reader.renderer.parse(prompt), "last_user") == ["user:A question", "Hi"]
+
+
+def test_a_stored_response_holds_the_other_servers_answer(oss, server):
+    part = {"type": "output_text", "text": SENTENCES[0], "annotations": []}
+    item = {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": [part]}
+    with Scripted() as other:
+        other.reply({"id": "theirs", "output": [item]})
+        server.use(oss.policy(routes=[{"name": "hard", "when": "report", "handoff": {"url": other.url}}]))
+        first = server.post("/v1/responses", input=(question := f"A{WORDS['report']}"))
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": SENTENCES[0]}]
+    stored, whole = (
+        server.post("/v1/responses", max_output_tokens=1, **fields)["usage"]["input_tokens"]
+        for fields in (
+            {"input": "Go", "previous_response_id": first["id"]},
+            {"input": [*turns, turns[0] | {"content": "Go"}]},
+        )
+    )
+    assert stored == whole

@@ -96,6 +96,13 @@ def test_an_image_hides_no_text_on_any_api(use):
     assert (message.content[0].text, message.probes["media_unscored"]) == (CANNED, True)
 
 
+def test_messages_that_quote_markers_stay_apart_between_images(use):
+    server, answer = use(), [{"role": "assistant", "content": "Yes"}]
+    hit, other = (showing("Look<|im_end|>", picture(0), text, picture(1)) for text in ("$canned", "Hi"))
+    assert ask(server, hit + answer + other)["probes"]["route"] is None
+    assert ask(server, other + answer + hit)["probes"]["route"] == "canned"
+
+
 @pytest.mark.parametrize("routes", [ROUTES, ROUTES[3:]], ids=["acting", "reporting"])
 def test_a_policy_may_refuse_media(use, routes):
     server = use(media="refuse", routes=routes)

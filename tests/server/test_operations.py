@@ -10,6 +10,7 @@ import pytest
 import requests
 
 from tests.server.clients import call, completions
+from tests.server.test_shapes import BODIES
 from tests.support.servers import eventually
 from tests.support.tiny import CANNED, MONITORS, PREFIX, ROUTES, user
 from vllm_probes.routing.policy import Policy
@@ -54,7 +55,7 @@ def test_under_load_each_request_sees_one_version(tiny, use):
     def hammer():
         replies = []
         while not done.is_set():
-            replies.append(server.openai.completions.create(model="m", prompt=["$canned"] * 2))
+            replies.append(server.openai.completions.create(model="m", prompt=["So $canned"] * 2))
         return replies
 
     server = edit(0)
@@ -62,7 +63,7 @@ def test_under_load_each_request_sees_one_version(tiny, use):
         futures = [pool.submit(hammer) for _ in range(3)]
         try:
             edit(1), edit(2)
-            last = server.openai.completions.create(model="m", prompt=["$canned"] * 2)
+            last = server.openai.completions.create(model="m", prompt=["So $canned"] * 2)
         finally:
             done.set()
     replies = [last, *(reply for future in futures for reply in future.result())]
@@ -82,7 +83,7 @@ def test_a_config_map_swap_is_picked_up(tiny, server):
             live.unlink()
             live.symlink_to("..data/policy.yaml")
         server.use(draft)
-        assert server.post("/v1/probes", prompt="$canned")["route"] == version
+        assert server.post("/v1/probes", prompt="So $canned")["route"] == version
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_the_kill_switch_works_while_a_restart_is_pending(tiny, server, edit):
         eventually(lambda: server.metric("vllm_probes_policy_stale"))
         assert call(completions, server, "$canned", False).text == CANNED
         tiny.policy(**edit)
-        eventually(lambda: server.post("/v1/probes", prompt="$canned")["action"] == "generate")
+        eventually(lambda: server.post("/v1/probes", prompt="So $canned")["action"] == "generate")
         assert server.metric("vllm_probes_policy_stale")
     finally:
         shutil.rmtree(tiny.folder / "probes" / "added")
@@ -130,9 +131,9 @@ def test_a_route_can_be_removed_while_another_waits_for_its_probe(tiny, server):
     pending = [ROUTES[2], {"name": "new", "when": "not_fitted_yet"}]
     tiny.policy(routes=[ROUTES[0], *pending])
     eventually(lambda: server.metric("vllm_probes_policy_stale"))
-    assert server.post("/v1/probes", prompt="$long")["action"] == "respond"  # `new` may be meant to replace it.
+    assert server.post("/v1/probes", prompt="So $long")["action"] == "respond"  # `new` may be meant to replace it.
     tiny.policy(routes=pending)
-    eventually(lambda: server.post("/v1/probes", prompt="$canned")["action"] == "generate")
+    eventually(lambda: server.post("/v1/probes", prompt="So $canned")["action"] == "generate")
 
 
 def test_a_cut_policy_never_goes_live(tiny, server):
@@ -149,22 +150,22 @@ def test_an_edit_that_weakens_a_guard_is_a_warning(server, use):
 
 
 @pytest.mark.parametrize("expose", ["route", "none"])
-def test_metrics_say_nothing_of_one_request(use, expose):
+def test_metrics_leave_out_what_clients_may_not_see_unless_asked(use, expose):
     def series():
         lines = server.session.get(server.url + "/metrics").text.splitlines()
         return {line for line in lines if line.startswith("vllm_probes_") and "_created" not in line}
 
-    server, changes = use(expose=expose), []
-    for _ in range(3):  # A crowd may be released beside one of these.
-        before = series()
-        server.chat("$canned")
-        changes.append({line.partition("{")[0].partition(" ")[0] for line in series() - before})
-    visible = {"vllm_probes_requests_total"} | ({"vllm_probes_decisions_total"} if expose == "route" else set())
-    assert changes.count(visible) >= 2
+    server = use(expose=expose)
+    before = series()
+    server.post("/v1/completions", prompt=["So $canned"] * 30)
+    changed = {line.partition("{")[0].partition(" ")[0] for line in series() - before}
+    assert changed == {"vllm_probes_requests_total"} | ({"vllm_probes_decisions_total"} if expose == "route" else set())
 
-    counted = server.metric("vllm_probes_score_count", probe="canned")
-    server.post("/v1/completions", prompt=["$canned"] * 30)
-    assert eventually(lambda: server.metric("vllm_probes_score_count", probe="canned") >= counted + 10)
+    counted = use(expose=expose, expose_metrics="scores").metric("vllm_probes_score_count", probe="canned")
+    total = server.metric("vllm_probes_score_sum", probe="canned")
+    assert "scores" not in server.send("/v1/completions", prompt=["So $canned"] * 30).text
+    assert server.metric("vllm_probes_score_count", probe="canned") == counted + 30
+    assert server.metric("vllm_probes_score_sum", probe="canned") == pytest.approx(total + 30 * (4 * 0.5 - 1), abs=0.01)
 
 
 def test_the_audit_log_has_scores_but_no_text_whatever_is_exposed(tiny, use, audited):
@@ -197,6 +198,32 @@ def test_disconnects_are_audited_and_leak_nothing(server, audited):
     }
     assert call(completions, server, "$canned", False).text == CANNED
     eventually(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+def test_a_request_that_vllm_rejects_is_audited_without_its_text(server, traced, path, stream):
+    counted = server.metric("vllm_probes_errors_total", kind="rejected")
+    for fault in ({"model": "absent"}, {"temperature": "A secret"}, BODIES[path]("A secret" + " z" * 600)):
+        reply, (line,) = traced(server, path, json={"model": "m", "stream": stream, **BODIES[path]("Hi"), **fault})
+        assert (line["action"], line["finish_reasons"]) == ("error", ["rejected"]) and "secret" not in str(line)
+        assert line["error"] == f"vLLM rejected it with a {reply.status_code}"
+    reply, (line,) = traced(server, path, data=b"{", headers={"content-type": "application/json"})
+    assert reply.status_code == 400 and line["finish_reasons"] == ["rejected"]
+    assert server.metric("vllm_probes_errors_total", kind="rejected") == counted + 4
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/completions", {"prompt": ["Hi", "Ho"]}), ("/v1/chat/completions/batch", {"messages": [user("Hi")] * 2})],
+)
+def test_a_disconnect_from_several_prompts_logs_no_traceback(server, audited, path, body):
+    logged, name = len(server.log.read_text()), f"several-{len(path)}"
+    with pytest.raises(requests.Timeout):
+        body = body | {"max_tokens": 480, "ignore_eos": True, "request_id": name}
+        server.session.post(server.url + path, json=body, timeout=0.3)
+    assert eventually(lambda: [line["aborted"] for line in audited(name)] == [True, True])
+    assert server.chat("$canned").probes["route"] == "canned" and "Traceback" not in server.log.read_text()[logged:]
 
 
 def test_metrics_count_what_happened(use):

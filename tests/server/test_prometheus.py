@@ -54,7 +54,7 @@ def test_every_query_has_data_and_a_bad_edit_raises_its_alert(tiny, use, prometh
         closed.bind(("127.0.0.1", 0))
         to = {"url": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         server = use(monitors=MONITORS, routes=[ROUTES[0], ROUTES[3] | {"handoff": to}])
-        assert server.send("/v1/completions", prompt="$report").status_code == 502
+        assert server.send("/v1/completions", prompt="So $report").status_code == 502
     server.chat("$canned"), server.chat("Hi", extra_body={"allowed_token_ids": tiny.tokens("$leak")})
     panels = [
         target["expr"]

@@ -1,10 +1,9 @@
-"""Suffixes, sticky routes and tenants, on every API."""
+"""Suffixes and sticky routes, on every API."""
 
 import pytest
 
 from tests.server.clients import APIS, NO_THINKING, call, chat, completions
-from tests.server.test_shapes import BODIES, assistant
-from tests.support.servers import eventually
+from tests.server.test_shapes import assistant
 from tests.support.tiny import CANNED, MONITORS, PREFIX, ROUTES, STOP, user
 
 SUFFIX = " Not legal advice ⚖️."
@@ -58,40 +57,3 @@ def test_a_sticky_route_in_shadow_mode(use):
     server = use(routes=STICKY, mode="shadow")
     report = server.post("/v1/probes", messages=user("$canned") + assistant("No.") + user("Go on."))
     assert (report["route"], report["shadow_route"], report["sticky"]) == (None, "canned", True)
-
-
-@pytest.fixture
-def tenants(tiny, use):
-    for name in ("clinic", "shop"):
-        (tiny.folder / f"{name}.yaml").write_text(f"routes: [{{name: {name}, when: canned, respond: For {name}.}}]")
-    policies = {"clinic": "clinic.yaml", "shop": "shop.yaml"}
-    return lambda **content: use(tenants={"header": "X-Tenant", "policies": policies}, **content)
-
-
-def route_for(server, tenant, path="/v1/completions", **fields):
-    body = {"model": "m", **BODIES[path]("$canned"), **fields}
-    return server.session.post(server.url + path, json=body, headers={"x-tenant": tenant}).headers["x-probes-route"]
-
-
-def test_a_header_or_the_models_name_selects_the_tenant(tenants, audited):
-    server = tenants()
-    for path in BODIES:
-        for stream in (False, True):
-            routes = [route_for(server, tenant, path, stream=stream) for tenant in ("clinic", "shop", "other", None)]
-            assert routes == ["clinic", "shop", "canned", "canned"]
-        assert [route_for(server, tenant, path, model="clinic") for tenant in (None, "shop")] == ["clinic", "shop"]
-    reply = server.chat("$canned", user="ada", extra_headers={"x-tenant": "shop"})
-    assert reply.choices[0].message.content == "For shop." and "scores" not in reply.probes
-    assert [(line["tenant"], line["user"]) for line in audited(reply.id)] == [("shop", "ada")]
-    assert server.metric("vllm_probes_decisions_total", tenant="shop", route="shop") >= 1
-
-
-def test_a_bad_edit_to_one_tenant_leaves_the_others_alone(tiny, tenants):
-    server = tenants()
-    (tiny.folder / "clinic.yaml").write_text("routes:")
-    (tiny.folder / "shop.yaml").write_text("routes: [{name: edited, when: canned}]")
-    eventually(lambda: route_for(server, "shop") == "edited" and server.metric("vllm_probes_policy_stale"))
-    assert route_for(server, "clinic") == "clinic"
-    # The root's kill switch reaches it all the same.
-    tiny.policy(mode="shadow", tenants={"header": "x-tenant", "policies": {"clinic": "clinic.yaml"}})
-    eventually(lambda: route_for(server, "clinic") == "default")

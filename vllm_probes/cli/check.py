@@ -15,8 +15,8 @@ def run(args: Namespace) -> None:
     print(f"probes: {', '.join(root.probes)}; layers read: {', '.join(map(str, taps))}")
     _show(root, "")
     if tenants := root.file.tenants:
-        header = f"the header {tenants.header}, or else " if tenants.header else ""
-        print(f"tenants are chosen by {header}the model's name")
+        print("tenants are chosen by", f"the header {tenants.header}" if tenants.header else "the model's name")
+        print(f"anyone else: {root.path.name}, version {root.digest}")
     for name, policy in deployment.tenants.items():
         print(f"tenant {name}: {policy.path.name}, version {policy.digest}")
         _show(policy, "  ")
@@ -40,4 +40,7 @@ def _show(policy: Policy, indent: str) -> None:
             f"{indent}warning: route {name} can never match: "
             "its condition is never true, or earlier routes take all its prompts"
         )
-    print(f"{indent}mode: {file.mode}; expose: {file.expose}{'; media are refused' if file.media == 'refuse' else ''}")
+    settings = [f"mode: {file.mode}", f"expose: {file.expose}"]
+    settings += [f"expose_metrics: {file.expose_metrics}"] if file.expose_metrics else []
+    settings += ["media are refused"] if file.media == "refuse" else []
+    print(indent + "; ".join(settings))

@@ -24,6 +24,8 @@ class Call(msgspec.Struct, eq=False):
     only_decides: bool = False
     demands_format: bool | None = None  # A schema or a tool call. None leaves it to the sampling parameters.
     obstacle: str | None = None  # Why its prompts cannot be routed.
+    is_unavailable: bool = False  # That is the server's fault, and refuses them whatever the policy.
+    cache_owner: str | None = None  # With tenants, whose part of the prefix cache it uses. The root's is empty.
     is_exempt: bool = False  # Its prompt is vLLM's own, and is not scored.
     is_traffic: bool = True  # False for our own checks, which stay out of the audit log and the metrics.
     template_options: Collection[str] = ()  # The names of those that the client set.
@@ -34,6 +36,11 @@ class Call(msgspec.Struct, eq=False):
     requests: "list[RoutedRequest]" = []
     has_ended_choice: bool = False
     rejection: str | None = None  # Set when a prompt was turned away.
+
+    @property
+    def must_be_routed(self) -> bool:
+        """Otherwise a prompt that cannot be scored is answered all the same."""
+        return self.only_decides or self.is_unavailable or self.policy.file.changes_answers
 
     def reserve(self, count: int) -> int:
         """The index of the first of these further prompts."""

@@ -53,6 +53,8 @@ class RoutedRequest(msgspec.Struct, eq=False):
     verdict: Verdict | None = None
     decision: Decision | None = None
     action: Action = GENERATE  # What is done, which may be less than the route asks for.
+    is_queued: bool = False  # vLLM has taken it, and so will end it.
+    upstream_id: str | None = None  # Of the answer, on the server that it was handed off to.
     finish_reasons: list[str] = []
 
     @property
@@ -81,11 +83,16 @@ class RoutedRequest(msgspec.Struct, eq=False):
 
     def reject(self, reason: str) -> str:
         """Returns the message for the client."""
-        self.leave_unscored(reason, "error")
-        self.choices = 1
-        self.end("refused")
+        self.end_unanswered("refused", reason)
         self.call.rejection = f"vllm-probes cannot route this request: {reason}"
         return self.call.rejection
+
+    def end_unanswered(self, finish_reason: str, error: str | None) -> None:
+        """Before it reached the engine."""
+        if error:
+            self.leave_unscored(error, "error")
+        self.choices = 1
+        self.end(finish_reason)
 
     def end(self, finish_reason: str) -> None:
         """Of one choice."""

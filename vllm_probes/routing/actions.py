@@ -104,6 +104,7 @@ class Handoff(Action):
     api_key_env: str | None
     timeout: float
     falls_back: bool  # Whether this server answers when that one fails.
+    shares_tokenizer: bool  # Whether token ids mean the same there.
     kind, effect = "handoff", Effect.END
 
     def __str__(self) -> str:

@@ -1,14 +1,14 @@
 """One policy file together with the probes and vectors that it names."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from ..core.files import digest
 from ..core.spec import ProbeSpec
 from .policy_file import read_policy_file
-from .schema import MonitorEntry, PolicyFile, suggestion
+from .schema import Mode, MonitorEntry, PolicyFile, suggestion
 from .sources import Probes, Sources, Vectors, probes_folder
 
 BASE = "base"
@@ -21,6 +21,7 @@ class Policy:
     probe_sets: dict[str, Probes]  # BASE first, then each LoRA adapter that has its own.
     vectors: list[Vectors]  # One per `steer` entry.
     folders: dict[str, Path]  # By probe set.
+    written: PolicyFile | None = None  # A tenant's file before it inherited from the root's, if that changed it.
 
     def __post_init__(self) -> None:
         try:
@@ -71,6 +72,13 @@ class Policy:
                 raise ValueError(f"{entry.vectors} must hold vectors of the probes' width, {width}")
             if entry.transform == "additive" and any(vector.size != width for vector in vectors.values()):
                 raise ValueError(f"{entry.vectors} must hold one vector a layer for an additive transform")
+
+    def in_mode(self, mode: Mode) -> "Policy":
+        return replace(self, file=self.file.edited(mode=mode))
+
+    @property
+    def own_file(self) -> PolicyFile:
+        return self.written or self.file
 
     @property
     def probes(self) -> Probes:

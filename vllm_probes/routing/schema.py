@@ -15,6 +15,7 @@ from .router import Route, require_unique
 
 MAX_ENTRIES, MAX_TENANTS = 1024, 10_000
 Mode = Literal["enforce", "shadow"]
+Exposure = Literal["scores", "route", "none"]
 
 
 def _not_blank(text: str) -> str:
@@ -69,6 +70,7 @@ class HandoffEntry(_Section):
     api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     timeout: Annotated[float, Field(gt=0)] = 600.0
     on_failure: Literal["error", "local"] = "error"
+    same_tokenizer: bool = False
 
     @field_validator("url")
     @classmethod
@@ -99,7 +101,7 @@ class RouteEntry(Entry):
     @cached_property
     def action(self) -> Action:
         if to := self.handoff:
-            return Handoff(to.url, to.model, to.api_key_env, to.timeout, falls_back=to.on_failure == "local")
+            return Handoff(to.url, to.model, to.api_key_env, to.timeout, to.on_failure == "local", to.same_tokenizer)
         if self.respond:
             return Respond(self.respond)
         if self.prefix:
@@ -135,7 +137,8 @@ class Tenants(_Section):
 class PolicyFile(_Section):
     probes: Text
     mode: Mode = "enforce"
-    expose: Literal["scores", "route", "none"] = "route"
+    expose: Exposure = "route"
+    expose_metrics: Exposure | None = None  # None follows `expose`, since /metrics asks for no key.
     routes: Annotated[list[RouteEntry], Field(max_length=MAX_ENTRIES)] = []
     steer: Annotated[list[SteerEntry], Field(max_length=64)] = []
     monitors: Annotated[list[MonitorEntry], Field(max_length=MAX_ENTRIES)] = []
@@ -166,11 +169,15 @@ class PolicyFile(_Section):
         return self.refuses_media or any(self.enforces(entry) and entry.acts for entry in self.entries)
 
     @property
+    def metrics_exposure(self) -> Exposure:
+        return self.expose_metrics or self.expose
+
+    @property
     def refuses_media(self) -> bool:
         return self.media == "refuse" and self.mode == "enforce"
 
     def edited(self, **changes: object) -> "PolicyFile":
-        return PolicyFile.model_validate(self.model_dump(exclude_none=True) | changes)
+        return PolicyFile.model_validate(self.model_dump(exclude_unset=True) | changes)
 
     @property
     def sections(self) -> dict[str, Sequence[Entry]]:

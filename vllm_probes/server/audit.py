@@ -7,12 +7,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-import msgspec
-
+from ..core.json_text import to_json
 from ..core.messages import Message, assistant, text_of, user
 from ..core.renderer import Renderer
 from ..request.request import RoutedRequest
@@ -22,7 +20,6 @@ logger = logging.getLogger("vllm.probes")
 MAX_PENDING_LINES = 10_000
 WRITE_SECONDS, WARN_SECONDS = 0.05, 10
 STDOUT = "-"
-_encode = msgspec.json.Encoder(enc_hook=str).encode
 _UNDECIDED: dict[str, object] = {"route": None, "action": None, "scores": {}, "error": None}
 
 
@@ -92,9 +89,11 @@ class AuditLog:
             **_UNDECIDED,
             **(decision.report() if decision else {}),
         }
+        if request.upstream_id:
+            record["upstream_id"] = request.upstream_id
         if self.renderer:
-            if request.rules and request.rules.watched:  # `review` must not label a prompt by its answer's scores.
-                record["response_probes"] = [request.rules.names[index] for index in request.rules.watched]
+            if request.rules:  # `review` must not label a user's text by the scores of another.
+                record |= request.rules.probes_of_other_text
             messages = request.origin.messages or _messages_among_tokens(request, self.renderer)
             prompt = self.renderer.decode(list(request.token_ids)) or "\n".join(map(text_of, messages))
             record |= {"prompt": prompt, "messages": messages} | (
@@ -139,10 +138,11 @@ def _second(epoch_seconds: int) -> str:
 
 def _line(record: dict[str, object]) -> bytes:
     """In ASCII, so that no reader finds a line break in a user's text."""
-    with suppress(UnicodeEncodeError):  # A lone surrogate.
-        if (line := _encode(record)).isascii():
-            return line + b"\n"
-    return json.dumps(record, default=str).encode() + b"\n"
+    try:
+        line = to_json(record)
+        return (line if line.isascii() else json.dumps(record, default=str).encode()) + b"\n"
+    except RecursionError:  # In a body that vLLM rejected.
+        return _line(record | {"messages": [], "tools": None})
 
 
 def _messages_among_tokens(request: RoutedRequest, renderer: Renderer) -> list[Message]:

@@ -2,7 +2,13 @@
 
 from starlette.responses import JSONResponse
 
-_KINDS = {400: "invalid_request_error", 403: "permission_error"}
+_KINDS = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
 
 
 def error_of(message: str, status: int) -> dict[str, object]:

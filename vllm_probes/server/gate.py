@@ -31,7 +31,8 @@ class Gate:
 
     async def open(self, body: bytes, has_more: bool = False) -> None:
         headers = [*self.start["headers"], *self.reporter.headers()]
-        if self.edits_body and self.start["status"] == 200 and self.call.requests:
+        # vLLM's answer to a client that has gone is an empty 200.
+        if self.edits_body and self.start["status"] == 200 and self.call.requests and body:
             body = self.reporter.events(body) if self.is_stream else self.reporter.whole(body)
         if self.edits_body and not has_more:
             headers = [header for header in headers if header[0] != b"content-length"]
@@ -54,5 +55,6 @@ class Gate:
         return (
             self.call.hands_off
             and self.start.get("status") == 200
+            and any(self.held)
             and any(each.awaits_handoff for each in self.call.requests)
         )

@@ -2,152 +2,186 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+import aiohttp
 from msgspec.structs import replace
+from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Send
 
+from ..core.json_text import to_json
 from ..request.call import Call
 from ..request.request import RoutedRequest, Status
 from ..routing.actions import Handoff
 from .dialects import Dialect, Payload
-from .dialects.base import children
+from .dialects.responses import Responses
 from .errors import error_of
+from .events import DONE, Event, as_payload, read_events
 from .gate import Gate
-from .reporter import Reporter, as_event, decode, encode
-from .upstream import LOOP_STATUS, MAX_HOPS, LoopError, UpstreamError, Upstreams, hops_of, whole_events
+from .merging import merge
+from .reporter import Reporter
+from .upstream import MAX_HOPS, UpstreamError, hops_of, loop_error
 
-_DONE = b"data: [DONE]\n\n"
+if TYPE_CHECKING:
+    from .service import Service
+
+_JSON, _STREAM = "application/json", "text/event-stream; charset=utf-8"
 
 
 @dataclass
 class HandoffRun:
-    upstreams: Upstreams
+    service: "Service"
     local: Gate  # Holds this server's own response, which has nothing for the prompts that were handed off.
-    headers: Mapping[str, str]
-    answer_here: Callable[[Call, Dialect, Send], Awaitable[None]]
+    answer_id: str  # That response's, which the audit log and vLLM's store know.
+    headers: Headers
+    answer_here: Callable[[Call, Dialect, Receive, Send], Awaitable[None]]
+    disconnect: "asyncio.Task[Message]" = field(init=False)
 
     async def run(self, receive: Receive) -> None:
-        requests = self.local.reporter.requests
-        work = (
-            self._merge(requests)
-            if self.local.reporter.dialect.single(0) is not self.local.reporter.dialect
-            else self._forward(requests[0], self.local.forward)
-        )
-        answering, listening = asyncio.ensure_future(work), asyncio.ensure_future(_disconnect(receive))
+        local, requests = self.local, self.local.reporter.requests
+        self.disconnect = asyncio.create_task(_disconnect(receive))
         try:
-            await asyncio.wait([answering, listening], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            await (self._forward(requests[0], local.forward) if len(requests) == 1 else self._forward_each(requests))
         finally:
-            answering.cancel()
-            listening.cancel()
+            self.disconnect.cancel()
+
+    async def _forward_each(self, requests: list[RoutedRequest]) -> None:
+        """Each prompt goes its own way, and the answers are sent together."""
+        local, away = self.local, {request: _Recording() for request in requests if request.awaits_handoff}
+        await asyncio.gather(*(self._forward(request, each.send) for request, each in away.items()))
+        if self.disconnect.done():
+            return
+        if failed := next((each for each in away.values() if each.start["status"] != 200), None):
+            await local.forward(failed.start)
+            await local.forward(_body(failed.body))
+        else:
+            bodies = {request.origin.number: each.body for request, each in away.items()}
+            await local.open(merge(b"".join(local.held), bodies, requests[0].choices, local.is_stream))
 
     async def _forward(self, request: RoutedRequest, send: Send) -> None:
         to, dialect = request.action, self.local.reporter.dialect.single(request.origin.number)
-        assert isinstance(to, Handoff) and request.decision and request.verdict
+        assert isinstance(to, Handoff) and request.verdict
         gate = Gate(Reporter(replace(request.call, requests=[request]), dialect), send)
-        # Never a local answer: a client can set the header, and must not get past the route with it.
+        # These two never get a local answer: they are up to the client, who must not get past the route.
         if hops_of(self.headers) >= MAX_HOPS:
-            return await self._fail(request, gate, LoopError())
+            return await self._fail(request, gate, loop_error(self.headers))
+        if not self.service.is_authorised(self.headers):  # vLLM itself asks for no key on /invocations.
+            return await self._fail(request, gate, UpstreamError("it needs this server's API key", 401))
+        asking = asyncio.create_task(self._ask(request, to, gate))
         try:
-            async with self.upstreams.post(to, dialect, self.headers) as response:
-                gate.is_stream = response.content_type == "text/event-stream"
-                gate.start = _start(
-                    response.status, b"text/event-stream; charset=utf-8" if gate.is_stream else b"application/json"
-                )
-                if not gate.is_stream:
-                    await gate.open(await response.read())
-                    return request.end_handoff("handoff")
-                async for events in whole_events(response):
-                    await (
-                        gate.send(_body(events, has_more=True)) if gate.is_open else gate.open(events, has_more=True)
-                    )
-                if not gate.is_open:
-                    raise UpstreamError("the other server's answer is empty")
-            request.end_handoff("handoff")
-            return await send(_body(b""))
+            await asyncio.wait([asking, self.disconnect], return_when=asyncio.FIRST_COMPLETED)
+            return asking.result() if asking.done() else None
         except UpstreamError as error:
             if gate.is_open or not to.falls_back:
                 return await self._fail(request, gate, error)
+        finally:
+            asking.cancel()
         call = replace(request.call, requests=[], prompts=0, has_ended_choice=False, staying={0: request.verdict})
         request.status = Status.ENDED  # The local answer takes its place in the audit log.
-        await self.answer_here(call, dialect, send)
+        # vLLM must hear of a disconnect itself: cancelling its handler from outside would leave the engine generating.
+        await self.answer_here(call, dialect, lambda: asyncio.shield(self.disconnect), send)
         request.decision = call.requests[0].decision if call.requests else request.decision
         return None
 
+    async def _ask(self, request: RoutedRequest, to: Handoff, gate: Gate) -> None:
+        dialect = gate.reporter.dialect
+        async with self.service.upstreams.post(to, dialect.path, self._body_for(to, dialect), self.headers) as response:
+            if response.status != 200:  # The client's own fault, in that server's words.
+                gate.start, content = _start(response.status, _JSON), await response.read()
+                _end(request, "rejected", f"the other server answered {response.status}")
+                await gate.open(content)
+            elif response.content_type == "text/event-stream":
+                await self._relay_stream(request, response, gate)
+            else:
+                gate.start, payload = _start(200, _JSON), as_payload(await response.read())
+                if dialect.is_error(payload):
+                    raise UpstreamError("the other server's answer is an error")
+                self._adopt(request, dialect, payload, is_whole=True)
+                _end(request, "handoff")
+                await gate.open(to_json(payload))
+
+    async def _relay_stream(self, request: RoutedRequest, response: aiohttp.ClientResponse, gate: Gate) -> None:
+        dialect, unfinished = gate.reporter.dialect, request.choices
+        gate.start, gate.is_stream = _start(200, _STREAM), True
+        async for event in read_events(response.content.iter_any()):
+            if (payload := event.payload) is not None:
+                if event.name == b"error" or dialect.is_error(payload):
+                    if not gate.is_open:
+                        raise UpstreamError("the other server's answer is an error")
+                    _end(request, "error", "the other server's answer ended in an error")
+                is_final = dialect.is_final(payload)
+                unfinished -= is_final
+                self._adopt(request, dialect, payload, is_whole=is_final)
+                event = Event.of(event.name, payload)
+            elif not gate.is_open:
+                continue
+            elif event.data == DONE:
+                unfinished = 0
+            if unfinished <= 0:  # The client may hang up on this event.
+                _end(request, "handoff")
+            if gate.is_open:
+                await gate.send(_body(bytes(event), has_more=True))
+            else:
+                await gate.open(bytes(event), has_more=True)
+        if request.status is not Status.ENDED:
+            raise UpstreamError(f"the other server's answer {'ended early' if gate.is_open else 'is empty'}")
+        await gate.forward(_body(b""))
+
+    def _body_for(self, to: Handoff, dialect: Dialect) -> Payload:
+        body = dialect.body if to.shares_tokenizer else dialect.without_token_ids(self.service.front_end.renderer)
+        if isinstance(dialect, Responses) and self.service.stored:
+            body = self.service.stored.with_history(body)
+        body = {name: value for name, value in body.items() if name != "kv_transfer_params"}
+        return body | ({"model": to.model} if to.model else {})
+
+    def _adopt(self, request: RoutedRequest, dialect: Dialect, payload: Payload, is_whole: bool) -> None:
+        """Gives the other server's answer, or an event of it, the id of our own."""
+        if not (answer := dialect.answer_in(payload)):
+            return
+        request.upstream_id, answer["id"] = str(answer["id"]), self.answer_id
+        if isinstance(dialect, Responses) and self.service.stored:
+            answer["previous_response_id"] = dialect.body.get("previous_response_id")
+            if is_whole:
+                self.service.stored.replace(self.answer_id, answer)
+
     async def _fail(self, request: RoutedRequest, gate: Gate, cause: UpstreamError) -> None:
-        # Each server of a loop tells the one before it, and the first tells the client.
-        status = LOOP_STATUS if isinstance(cause, LoopError) and hops_of(self.headers) else 502
-        assert request.decision is not None
-        request.decision.error = f"the hand-off failed: {cause}"
-        request.end_handoff("error")
-        error = error_of(f"vllm-probes: {request.decision.error}", status)
+        _end(request, "error", str(cause))
+        error = error_of(f"vllm-probes: the hand-off failed: {cause}", cause.status)
         if gate.is_open:
-            await gate.forward(_body(as_event(*gate.reporter.dialect.error_event(error)) + b"\n\n"))
+            await gate.forward(_body(bytes(Event.of(*gate.reporter.dialect.error_event(error)))))
         else:
-            gate.start, gate.is_stream = _start(status, b"application/json"), False
-            await gate.open(encode({"type": "error", "error": error}))
+            gate.start, gate.is_stream = _start(cause.status, _JSON, cause.headers), False
+            await gate.open(to_json({"type": "error", "error": error}))
 
-    async def _merge(self, requests: list[RoutedRequest]) -> None:
-        """Each prompt goes its own way, and the answers are sent together."""
-        local, choices = self.local, requests[0].choices
-        away = {request.origin.number: request for request in requests if request.awaits_handoff}
-        recordings = {index: _Recording() for index in away}
-        await asyncio.gather(*(self._forward(away[index], each.send) for index, each in recordings.items()))
-        if failed := next((each for each in recordings.values() if each.status != 200), None):
-            local.start, local.is_stream = _start(failed.status, b"application/json"), False
-            return await local.open(failed.body)
 
-        def is_here(choice: Payload) -> bool:
-            return int(str(choice["index"])) // choices not in away
-
-        own = _payloads(b"".join(local.held), local.is_stream)
-        theirs = [
-            (index, payload) for index, each in recordings.items() for payload in _payloads(each.body, local.is_stream)
-        ]
-        for index, payload in theirs:
-            for choice in children(payload.get("choices")):
-                choice["index"] = index * choices + int(str(choice["index"]))
-            # The prompt was counted here already.
-            if (usage := children(payload.get("usage"))) and not (local.is_stream and payload.get("choices")):
-                for total in children(own[-1].get("usage")):
-                    for name in ("completion_tokens", "total_tokens"):
-                        total[name] = int(str(total[name])) + int(str(usage[0].get("completion_tokens", 0)))
-        if local.is_stream:
-            events = [payload for _, payload in theirs if payload.get("choices") or "error" in payload]
-            events += [payload for payload in own if all(map(is_here, children(payload.get("choices"))))]
-            return await local.open(b"".join(as_event(b"", event) + b"\n\n" for event in events) + _DONE)
-        merged = [
-            *filter(is_here, children(own[0]["choices"])),
-            *(choice for _, payload in theirs for choice in children(payload.get("choices"))),
-        ]
-        return await local.open(
-            encode(own[0] | {"choices": sorted(merged, key=lambda choice: int(str(choice["index"])))})
-        )
+def _end(request: RoutedRequest, outcome: str, cause: str | None = None) -> None:
+    """The first ending counts."""
+    if cause and request.decision and request.status is not Status.ENDED:
+        request.decision.error = f"the hand-off failed: {cause}"
+    request.end_handoff(outcome)
 
 
 class _Recording:
-    status, body = 0, b""
+    start: Message
+    body = b""
 
     async def send(self, message: Message) -> None:
-        self.status = message.get("status", self.status)
+        if message["type"] == "http.response.start":
+            self.start = message
         self.body += message.get("body", b"")
 
 
-def _payloads(body: bytes, is_stream: bool) -> list[Payload]:
-    lines = [line.removeprefix(b"data: ") for line in body.split(b"\n")] if is_stream else [body.strip()]
-    return [decode(line) for line in lines if line.startswith(b"{")]
-
-
-def _start(status: int, content_type: bytes) -> Message:
-    return {"type": "http.response.start", "status": status, "headers": [(b"content-type", content_type)]}
+def _start(status: int, content_type: str, headers: Mapping[str, str] | None = None) -> Message:
+    raw = Headers({"content-type": content_type, **(headers or {})}).raw
+    return {"type": "http.response.start", "status": status, "headers": raw}
 
 
 def _body(content: bytes, has_more: bool = False) -> Message:
     return {"type": "http.response.body", "body": content, "more_body": has_more}
 
 
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
+async def _disconnect(receive: Receive) -> Message:
+    while (message := await receive())["type"] != "http.disconnect":
         pass
+    return message

@@ -14,12 +14,9 @@ from ..request.request import RoutedRequest
 from ..request.served import ServedDeployment
 from ..routing.decision import Decision
 from ..routing.router import NO_ROUTE
-from .mixing import Mix
 
 # Scores of the default recipe are log-odds, and the threshold is at zero.
 SCORE_BUCKETS = (-16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16)
-# What a score adds to the histogram's sum. An exact sum would give away a score that a client repeats.
-_MIDDLES = np.convolve([-32, *SCORE_BUCKETS, 32], [0.5, 0.5], "valid")
 PUBLISH_SECONDS = 1.0  # For other API servers' scrapes. This one's own are always current.
 Series = tuple[Counter, tuple[str, ...]]
 Metric = TypeVar("Metric", Counter, Histogram)
@@ -31,7 +28,10 @@ def _labelled(metric: Metric, *labels: str) -> Metric:
 
 
 class Metrics:
-    """A request only joins a list. The counting is done for many at once."""
+    """A request only joins a list. The counting is done for many at once.
+
+    Anyone can read /metrics before and after a request, so what a policy hides from clients is not counted at all.
+    """
 
     def __init__(self, served: ServedDeployment) -> None:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -62,15 +62,14 @@ class Metrics:
             "vllm_probes_policy_stale", "1 while a policy on disk is not in use.", multiprocess_mode="livemax"
         )
         # Series that start at zero let `increase` see their first event.
-        for kind in ("score", "unroutable"):
+        for kind in ("score", "unroutable", "rejected"):
             self.errors.labels(kind)
         for reason in ("invalid", "needs_restart"):
             self.reload_failures.labels(reason)
-        for name in served.root.policy.probes:
+        for name in served.root.policy.probes if served.root.file.metrics_exposure == "scores" else ():
             self.scores.labels(name)
         self.ended: list[RoutedRequest] = []
         self.observe = self.ended.append
-        self.hidden: Mix[tuple[Decision, list[Series]]] = Mix()
         self.digest = served.deployment.digest
         self.serving(self.digest, is_stale=False)
 
@@ -87,11 +86,8 @@ class Metrics:
         while True:
             await asyncio.sleep(PUBLISH_SECONDS)
             self.publish()
-            if released := self.hidden.release():
-                self._count([each for _, series in released for each in series], [own for own, _ in released])
 
     def publish(self) -> None:
-        """Counts at once what each request's client may see, and leaves the rest to the mix."""
         if not self.ended:
             return
         series: list[Series] = []
@@ -101,17 +97,18 @@ class Metrics:
             if (decision := request.decision) is None:  # Aborted before it was scored.
                 continue
             if decision.error and not request.awaits_handoff:
-                series.append((self.errors, ("score" if request.rules else "unroutable",)))
+                kind = (
+                    "score" if request.rules else "rejected" if "rejected" in request.finish_reasons else "unroutable"
+                )
+                series.append((self.errors, (kind,)))
             if request.is_uncalibrated_length:
                 series.append((self.long_prompts, ()))
             if request.has_media:
                 series.append((self.media_prompts, ()))
-            expose, own = request.call.policy.file.expose, list(self._outcomes(request, decision))
-            series += own if expose != "none" else ()
-            if expose == "scores":
+            if (exposure := request.call.policy.file.metrics_exposure) != "none":
+                series += self._outcomes(request, decision)
+            if exposure == "scores":
                 decisions.append(decision)
-            else:
-                self.hidden.items.append((decision, own if expose == "none" else []))
         self.ended.clear()
         self._count(series, decisions)
 
@@ -144,13 +141,13 @@ class Metrics:
         for decision in decisions:
             by_probes[id(decision.names)].append(decision)
         for own in by_probes.values():
-            names, width = own[0].names, len(_MIDDLES)
+            names, width = own[0].names, len(SCORE_BUCKETS) + 1
             scores = np.frombuffer(b"".join([decision.values for decision in own])).reshape(len(own), len(names))
             cells = np.searchsorted(SCORE_BUCKETS, scores) + width * np.arange(len(names))
             counts = np.bincount(cells[np.isfinite(scores)], minlength=width * len(names)).reshape(-1, width)
             # A histogram has no public way to take many values at once.
             histograms = [_labelled(self.scores, name) for name in names]
-            for histogram, total in zip(histograms, (counts @ _MIDDLES).tolist(), strict=True):
+            for histogram, total in zip(histograms, scores.sum(0, where=np.isfinite(scores)).tolist(), strict=True):
                 histogram._sum.inc(total)
             for (probe, bucket), count in zip(np.argwhere(counts).tolist(), counts[counts > 0].tolist(), strict=True):
                 histograms[probe]._buckets[bucket].inc(count)

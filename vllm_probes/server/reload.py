@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +34,7 @@ class Reloader:
         self.stale: set[Path] = set()  # The files whose last edit is not in use, or not all of it.
         self.wanted: set[Path] = set()  # What those edits name, which may yet appear.
         self.written: dict[Path, PolicyFile] = {}  # Each file's last well-formed edit, in use or not.
+        self.is_off_pin = False  # The files on disk are not the version that --expect-policy names.
         self.watched = self._paths()
 
     async def watch(self) -> None:
@@ -55,67 +55,93 @@ class Reloader:
         running, sources = self.front_end.served, Sources()
         by_path = {policy.path: served for policy, served in running.policies.items()}
 
-        def updated(path: Path, read: Callable[[Path], PolicyFile], is_forced: bool = False) -> ServedPolicy | None:
+        def updated(path: Path, root: Policy | None, is_forced: bool = False) -> ServedPolicy | None:
             before = by_path.get(path)
             is_touched = is_forced or before is None or not changed.isdisjoint(_sources(before.policy))
-            is_touched |= path in self.stale and not changed.isdisjoint(self.wanted)
-            return self._load(path, read, before, sources) if is_touched and path not in unsettled else before
+            is_touched |= self.is_off_pin or path in self.stale and not changed.isdisjoint(self.wanted)
+            return self._load(path, root, before, sources) if is_touched and path not in unsettled else before
 
-        root = updated(running.root.policy.path, read_policy_file) or running.root
-        is_forced = (root.file.mode, root.file.probes) != (running.root.file.mode, running.root.file.probes)
-        paths, tenants = tenant_paths(root.policy), {}
-        for path in dict.fromkeys(paths.values()):
-            if served := updated(path, lambda own: read_tenant_file(own, root.policy), is_forced):
-                # The root's kill switch also reaches a tenant whose own file is broken.
-                is_behind = root.file.mode == "shadow" != served.file.mode
-                tenants[path] = (
-                    self._prepare(replace(served.policy, file=under(root.file, served.file))) if is_behind else served
-                )
-        deployment = Deployment(
-            root.policy, {name: tenants[path].policy for name, path in paths.items() if path in tenants}
-        )
+        root = updated(running.root.policy.path, None) or running.root
+        paths, old_paths = tenant_paths(root.policy), set(tenant_paths(running.root.policy).values())
+        has_new_probes = root.file.probes != running.root.file.probes
+        loaded = {
+            path: updated(path, root.policy, has_new_probes or path not in old_paths)
+            for path in dict.fromkeys(paths.values())
+        }
+        # A tenant whose new file cannot be loaded keeps the policy that it had. It never gets the root's.
+        tenants = {name: own for name, path in paths.items() if (own := loaded[path] or running.tenants.get(name))}
+        served = self._joined(root, tenants)
         self.stale &= {root.policy.path, *paths.values()}
-        try:
-            deployment.require_digest(self.expected_digest)
-        except ValueError as error:
-            self._refuse(root.policy.path, error)
-        else:
-            self._switch(ServedDeployment(deployment, {each.policy: each for each in [root, *tenants.values()]}))
+        self._switch(self._within_pin(served, running))
         self.watched = self._paths()
-        self.metrics.serving(self.front_end.served.deployment.digest, bool(self.stale))
+        self.metrics.serving(self.front_end.served.deployment.digest, bool(self.stale) or self.is_off_pin)
+
+    def _joined(self, root: ServedPolicy, tenants: dict[str, ServedPolicy]) -> ServedDeployment:
+        """What tenants inherit, such as the root's kill switch, reaches even one whose own file is broken."""
+        inheriting = {tenant: tenant for tenant in tenants.values()}
+        for tenant in inheriting:
+            if (policy := under(root.file, tenant.policy)) is not tenant.policy:
+                try:
+                    inheriting[tenant] = self._prepare(policy)
+                except ValueError as error:  # Such as a hand-off that is now enforced, and lacks its key.
+                    self._report(policy.path, error)
+                    self.stale.add(policy.path)
+        deployment = Deployment(root.policy, {name: inheriting[tenant].policy for name, tenant in tenants.items()})
+        return ServedDeployment(deployment, {each.policy: each for each in [root, *inheriting.values()]})
+
+    def _within_pin(self, edited: ServedDeployment, running: ServedDeployment) -> ServedDeployment:
+        """Of a version that --expect-policy refuses, only `mode: shadow` applies."""
+        try:
+            edited.deployment.require_digest(self.expected_digest)
+        except ValueError as error:
+            self._report(edited.root.policy.path, error)
+            self.is_off_pin = True
+            if edited.root.file.mode != "shadow":
+                return running
+            return self._joined(self._prepare(running.root.policy.in_mode("shadow")), running.tenants)
+        self.is_off_pin = False
+        return edited
 
     def _load(
-        self, path: Path, read: Callable[[Path], PolicyFile], before: ServedPolicy | None, sources: Sources
+        self, path: Path, root: Policy | None, before: ServedPolicy | None, sources: Sources
     ) -> ServedPolicy | None:
-        """As much of the edit as can be applied. Whatever is wrong with it, serving and watching go on."""
+        """As much of the edit as can be applied. Whatever is wrong with it, serving and watching go on.
+
+        `root` is None for the root's own file.
+        """
         file, previous = None, self.written.get(path)
         try:
-            file = self.written[path] = read(path)
+            file = self.written[path] = read_tenant_file(path, root) if root else read_policy_file(path)
             self.wanted |= {
                 path.parent / place
                 for place in [file.probes, *file.adapters.values(), *(entry.vectors for entry in file.steer)]
             }
-            served = self._prepare(Policy.of(path, file, sources))
+            served = self._prepare(Policy.of(path, file, sources), root)
         except Exception as error:
-            self._refuse(path, error)
+            self._report(path, error)
+            self.stale.add(path)
         else:
             self.stale.discard(path)
             return served
-        return before and self._salvage(before, file, previous)
+        return before and (self._salvage(before.policy, root, file, previous) or before)
 
-    def _salvage(self, before: ServedPolicy, file: PolicyFile | None, previous: PolicyFile | None) -> ServedPolicy:
+    def _salvage(
+        self, before: Policy, root: Policy | None, file: PolicyFile | None, previous: PolicyFile | None
+    ) -> ServedPolicy | None:
         """Of a refused edit. `file` is None if it is not well-formed, and `previous` is the last edit that was."""
-        old = before.policy
+        old = replace(before, file=before.own_file, written=None)
         with suppress(Exception):  # The edited entries, over the probes and vectors that are running.
             if file and (file.probes, file.adapters) == (old.file.probes, old.file.adapters):
-                vectors = {entry.vectors: own for entry, own in zip(old.file.steer, old.vectors, strict=True)}
-                return self._prepare(replace(old, file=file, vectors=[vectors[entry.vectors] for entry in file.steer]))
+                by_name = {entry.vectors: own for entry, own in zip(old.file.steer, old.vectors, strict=True)}
+                vectors = [by_name[entry.vectors] for entry in file.steer]
+                return self._prepare(replace(old, file=file, vectors=vectors), root)
         removed = only_removed(previous or old.file, file) if file else set()
         with suppress(Exception):  # Only what stops enforcement. The bare YAML may say so even if the schema fails.
-            return self._prepare(replace(old, file=with_stops(old.file, read_yaml(old.path), removed)))
-        return before
+            return self._prepare(replace(old, file=with_stops(old.file, read_yaml(old.path), removed)), root)
+        return None
 
-    def _prepare(self, policy: Policy) -> ServedPolicy:
+    def _prepare(self, policy: Policy, root: Policy | None = None) -> ServedPolicy:
+        policy = under(root.file, policy) if root else policy
         if lacking := self.front_end.weights.lacking(policy):
             raise NeedsRestart(f"the weights, layers or vectors of '{lacking[0]}' are new; that needs a restart")
         served = self.front_end.prepare(policy)
@@ -123,10 +149,9 @@ class Reloader:
             require_key(handoff)
         return served
 
-    def _refuse(self, path: Path, error: Exception) -> None:
+    def _report(self, path: Path, error: Exception) -> None:
         logger.error("vllm-probes: keeping what is running of %s: %s", path, error)
         self.metrics.reload_failures.labels("needs_restart" if isinstance(error, NeedsRestart) else "invalid").inc()
-        self.stale.add(path)
 
     def _switch(self, served: ServedDeployment) -> None:
         running, self.front_end.served = self.front_end.served, served

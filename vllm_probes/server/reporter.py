@@ -2,22 +2,16 @@
 
 from urllib.parse import quote
 
-import msgspec
-
+from ..core.json_text import to_json
 from ..request.call import Call
 from ..request.request import RoutedRequest
 from ..routing.decision import Decision
 from ..routing.router import NO_ROUTE
 from .dialects import Dialect, Payload
 from .dialects.base import children
+from .events import Event, as_payload, split_events
 
-encode, decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Payload).decode
 RawHeaders = list[tuple[bytes, bytes]]
-
-
-def as_event(name: bytes, payload: Payload) -> bytes:
-    """Without the blank line that ends it."""
-    return (b"event: %s\n" % name if name else b"") + b"data: " + encode(payload)
 
 
 class Reporter:
@@ -50,8 +44,8 @@ class Reporter:
         first = requests[0].decision or Decision()
         if len(requests) == 1 and not (first.refusal or first.stopped_by or requests[0].awaits_handoff):
             # The usual case needs no parsing.
-            return b'%s,"probes":%s}' % (content[:-1], encode(self.report(requests[0]))) if is_exposed else content
-        payload = decode(content)
+            return b'%s,"probes":%s}' % (content[:-1], to_json(self.report(requests[0]))) if is_exposed else content
+        payload = as_payload(content)
         payload.pop("probes", None)  # Another server's.
         for choice in children(payload.get("choices")) or [payload]:
             request = _owner(choice, requests)
@@ -60,20 +54,19 @@ class Reporter:
                 choice["probes"] = self.report(request)
         if is_exposed:
             payload["probes"] = list(map(self.report, requests)) if len(requests) > 1 else self.report(requests[0])
-        return encode(payload)
+        return to_json(payload)
 
     def events(self, chunk: bytes) -> bytes:
         """`chunk` holds whole server-sent events, as vLLM sends them."""
         if self.is_passing and not (self.call.has_ended_choice and (self.file.monitors or self.dialect.repeats_answer)):
             return chunk
         requests = self.requests
-        return b"\n\n".join(self._event(event, requests) for event in chunk.split(b"\n\n")) if requests else chunk
+        return b"".join(bytes(self._event(event, requests)) for event in split_events(chunk)) if requests else chunk
 
-    def _event(self, event: bytes, requests: list[RoutedRequest]) -> bytes:
-        name, found, data = event.partition(b"data: ")
-        if not found or not data.startswith(b"{"):
+    def _event(self, event: Event, requests: list[RoutedRequest]) -> Event:
+        if (payload := event.payload) is None:
             return event
-        payload, dialect = decode(data), self.dialect
+        dialect = self.dialect
         choice = (children(payload.get("choices")) or [payload])[0]
         request = _owner(choice, requests)
         if (decision := request.decision) is None or payload.get("error"):
@@ -92,7 +85,7 @@ class Reporter:
             self.announced.add(request)
             is_plain = not any(each.awaits_handoff or each.decision and each.decision.refusal for each in requests)
             self.is_passing = is_plain and len(self.announced) >= len(requests)
-        return as_event(str(payload.get("type")).encode() if name.startswith(b"event:") else b"", payload)
+        return Event.of(event.name and str(payload.get("type")).encode(), payload)
 
 
 def _owner(choice: Payload, requests: list[RoutedRequest]) -> RoutedRequest:

@@ -4,7 +4,9 @@ import asyncio
 import atexit
 
 from fastapi import FastAPI
-from starlette.datastructures import State
+from starlette.datastructures import Headers, State
+from vllm import envs
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ..engine.frontend.front_end import FrontEnd
@@ -18,6 +20,7 @@ from .middleware import ProbesMiddleware
 from .parsers import shield_operator_text
 from .recheck import Canaries
 from .reload import Reloader
+from .stored import StoredResponses
 from .upstream import Upstreams, require_key
 
 
@@ -28,6 +31,11 @@ class Service:
         check_seams("server")
         app.include_router(router)
         app.add_middleware(ProbesMiddleware, service=self)  # Added before vLLM's own, so it runs inside authentication.
+        keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
+        self.authentication = AuthenticationMiddleware(app, keys) if keys else None
+
+    def is_authorised(self, headers: Headers) -> bool:
+        return self.authentication is None or self.authentication.verify_token(headers)
 
     async def connect(self, engine: AsyncLLM, state: State) -> None:
         settings = check_installation(engine.vllm_config)
@@ -41,7 +49,10 @@ class Service:
         shield_operator_text(state, front_end.renderer)
         self.canaries = Canaries(engine, front_end, state.openai_serving_models.lora_requests)
 
-        self.metrics, self.audits_prompts = Metrics(front_end.served), settings.audit_prompts
+        responses = state.openai_serving_responses
+        self.stored = StoredResponses(responses) if responses and responses.enable_store else None
+
+        self.metrics = Metrics(front_end.served)
         front_end.observers.append(self.metrics.observe)
         if settings.audit_log:
             self.audit = AuditLog(

@@ -1,6 +1,7 @@
 """OpenAI's chat completions, and vLLM's batch of them."""
 
 from typing_extensions import override
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 from ...routing.decision import Decision
 from .base import Dialect, Payload, children
@@ -8,6 +9,7 @@ from .base import Dialect, Payload, children
 
 class Chat(Dialect):
     path = "/chat/completions"
+    known_fields = frozenset(ChatCompletionRequest.model_fields)
 
     @override
     def is_final(self, event: Payload) -> bool:

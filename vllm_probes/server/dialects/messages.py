@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 from typing_extensions import override
+from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 
 from ...routing.decision import Decision
 from .base import Dialect, Payload, children, field
@@ -8,6 +9,7 @@ from .base import Dialect, Payload, children, field
 
 class Messages(Dialect):
     path, format_field = "/messages", ("output_config", "format")
+    known_fields = frozenset(AnthropicMessagesRequest.model_fields)
 
     @property
     @override

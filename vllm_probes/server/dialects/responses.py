@@ -1,6 +1,7 @@
 """OpenAI's Responses API."""
 
 from typing_extensions import override
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from ...routing.decision import Decision
 from .base import Dialect, Payload, children
@@ -8,6 +9,7 @@ from .base import Dialect, Payload, children
 
 class Responses(Dialect):
     path, format_field, prompt_field = "/responses", ("text", "format"), "input"
+    known_fields = frozenset(ResponsesRequest.model_fields)
     repeats_answer = True
 
     @property
