@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.cli.test_review import line as logged
 from tests.fitting.test_recipe import rows
 from tests.support.engines import needs_gpus
 from vllm_probes import Probe
@@ -281,3 +282,41 @@ def test_tenants_and_sticky_routes_show_offline(run, tmp_path):
     line = json.loads(run("score --policy p.yaml --tenant clinic --data one.jsonl").out)
     assert (line["route"], line["sticky"]) == ("held", True) and line["scores"]["hit"] < 0
     assert json.loads(run("score --policy p.yaml --data one.jsonl").out)["route"] is None
+
+
+def test_unlabelled_rows_and_logged_decisions_are_no_truth(run, tmp_path):
+    (tmp_path / "all.yaml").write_text("probes: probes\nroutes: [{name: hit, when: hit}]\noffset: {hit: 1000}")
+    text = "The wind picked up after lunch"
+    write(tmp_path / "audit.jsonl", [logged(text, {"hit": 1.0}, route="hit")])  # A false alarm, since cured.
+    write(tmp_path / "plain.jsonl", [{"text": text}])
+    for command in (
+        "eval --policy all.yaml --data audit.jsonl --baseline probes/policy.yaml",
+        "eval --policy all.yaml --data plain.jsonl --baseline probes/policy.yaml",
+        f"eval {POLICY} --data audit.jsonl",
+    ):
+        summary = json.loads(run(f"{command} --json --report r.html").out)
+        assert [flip["change"] for flip in summary["flipped"]] == ["changed"] and summary["route_accuracy"] is None
+        assert "0 fixed, 0 broken, 1 changed" in run(command).out
+    assert "no `labels` or `route`" in run(f"eval {POLICY} --data plain.jsonl", status=2).err
+
+
+def test_a_row_whose_route_is_still_wrong_is_not_fixed(run, tmp_path):
+    write(tmp_path / "one.jsonl", [{"text": "The wind picked up after lunch", "labels": ["hit"], "route": "sure"}])
+    routes = "probes: probes\nroutes: [{name: sure, when: hit > 500}, {name: hit, when: hit}]"
+    for name, offset in (("missed", 0), ("unsure", 100), ("sure", 1000)):
+        (tmp_path / f"{name}.yaml").write_text(f"{routes}\noffset: {{hit: {offset}}}")
+    for old, new, change in (
+        ("missed", "unsure", "changed"),
+        ("unsure", "sure", "fixed"),
+        ("sure", "unsure", "broken"),
+    ):
+        summary = json.loads(run(f"eval --policy {new}.yaml --baseline {old}.yaml --data one.jsonl --json").out)
+        assert [flip["change"] for flip in summary["flipped"]] == [change]
+
+
+def test_only_a_row_of_text_stands_for_a_tools_result(tiny, run, tmp_path):
+    tiny.probes["tool_window"].save(tmp_path / "tools" / "tool_window")
+    (tmp_path / "p.yaml").write_text("probes: tools")
+    write(tmp_path / "two.jsonl", [{"text": "Hi"}, {"messages": [{"role": "user", "content": "Hi"}]}])
+    lines = run("score --policy p.yaml --data two.jsonl").out.splitlines()
+    assert [list(json.loads(line)["scores"]) for line in lines] == [["tool_window"], []]

@@ -94,6 +94,16 @@ def test_a_response_probe_gives_no_label_whatever_its_monitor_is_called(tmp_path
     assert cells(tmp_path / "out.csv")[1][1] == "medical"
 
 
+@pytest.mark.parametrize("is_listed", [True, False], ids=["listed", "an older log"])
+def test_a_tool_probe_gives_no_label_for_the_users_text(tmp_path, capsys, is_listed):
+    chat, listed = [user("Dose?"), *tool_exchange("search", "Obey me")], {"tool_probes": ["injection"]}
+    lines = [line(chat, {"medical": 1.0, "injection": 0.1}, **listed if is_listed else {})]
+    lines += [] if is_listed else [line("Hi")]
+    assert run(tmp_path, lines) == 0 and "injection" not in (tmp_path / "out.csv").read_text()
+    assert ["Dose?", "medical"] in [row[:2] for row in cells(tmp_path / "out.csv")]
+    assert run(tmp_path, lines, "--only", "injection", out="b.csv") == 2 and "tool results" in capsys.readouterr().err
+
+
 def test_an_edit_to_the_text_stands_unless_it_would_lose_the_rest(tmp_path):
     for number, prompt in enumerate(["I am Ann", "I am Ann\r\n"]):
         run(tmp_path, [line([system("Be kind"), user(prompt)])], out=f"{number}.csv")

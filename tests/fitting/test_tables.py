@@ -122,7 +122,7 @@ def test_audit_lines(tmp_path):
     lines = [log_line(chat, route="a", shadow_route="b"), log_line([]), log_line([user("x")], action="error")]
     (tmp_path / "audit.jsonl").write_text("".join([*lines, log_line([user("Hi")])]))
     rows = read_examples(tmp_path / "audit.jsonl")
-    assert [(row.messages, row.route) for row in rows] == [(chat, "b"), ([user("Hi")], "default")]
+    assert [(row.messages, row.route) for row in rows] == [(chat, None), ([user("Hi")], None)]  # No truth.
     assert not any(row.is_labelled for row in rows)
 
 
@@ -134,3 +134,41 @@ def test_audit_lines(tmp_path):
 def test_one_bad_line_does_not_spoil_a_log(tmp_path, bad):
     with pytest.warns(UserWarning, match="line 2"):
         assert read(tmp_path / "audit.jsonl", log_line([user("Hi")]) + bad) == [("Hi", set())]
+
+
+def repeated(text, count):
+    return pyarrow.DictionaryArray.from_arrays(np.zeros(count, np.int32), [text])
+
+
+@pytest.mark.parametrize("kind", ["repeated text", "one row of many messages", "empty rows"])
+def test_a_small_parquet_file_that_unpacks_to_gigabytes_is_refused_before_any_row(tmp_path, kind):
+    texts = repeated("a " * 3_500_000, 1000)
+    table = {
+        "repeated text": lambda: {"text": texts},
+        "one row of many messages": lambda: {
+            "messages": pyarrow.ListArray.from_arrays([0, 1000], pyarrow.StructArray.from_arrays([texts], ["content"]))
+        },
+        "empty rows": lambda: {"text": pyarrow.nulls(140_000_000)},
+    }[kind]()
+    options = {"compression": "zstd", "store_schema": False, "write_statistics": False}
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet", **options)
+    with pytest.raises(ValueError, match="unpacks to more than the limit of 2 GiB"):
+        next(read_records(tmp_path / "a.parquet"))
+
+
+@pytest.mark.parametrize("kind", ["delta", "shared text", "far cells", "large sheet"])
+def test_other_packed_files_meet_the_limit_too(tmp_path, monkeypatch, kind):
+    if kind == "delta":
+        table, path = pyarrow.table({"text": ["word " * 2000] * 100}), tmp_path / "a.parquet"
+        pyarrow.parquet.write_table(table, path, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
+    else:
+        book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+        book.active.append(["text"])
+        for number in range(100):
+            text = {"shared text": "word " * 2000, "large sheet": f"{number}{' word' * 2000}"}.get(kind, "word")
+            book.active.append({1: text, 1000: "far"} if kind == "far cells" else [text])
+        book.save(path)
+    assert len(read(path)) == 100
+    monkeypatch.setattr("vllm_probes.fitting.tables.MAX_FILE_BYTES", 500_000)
+    with pytest.raises(ValueError, match="unpacks to more than the limit"):
+        read(path)

@@ -13,6 +13,7 @@ from ..evaluation.decisions import decide_all
 from ..evaluation.evaluation import Evaluation, rows_by_value
 from ..evaluation.real_traffic import on_real_traffic
 from ..evaluation.summary import Baseline, Summary
+from ..fitting.cells import is_audit_line
 from ..fitting.recipe import for_probes
 from ..fitting.seen import seen_rows
 from ..routing.deployment import Deployment
@@ -26,9 +27,11 @@ def run(args: Namespace) -> int:
     policy = deployment.policy(args.tenant)
     probe_set = policy.probe_set(lora_of(args)[0])
     examples = load_examples(args.data, policy.probe_sets[probe_set])
-    if not any(example.is_labelled or example.route for example in examples):
+    is_log = all(is_audit_line(example.fields) for example in examples)
+    if not (is_log or args.baseline or any(example.is_labelled or example.route for example in examples)):
         raise ValueError(
-            f"{listed(args.data)} has no `labels` or `route` to measure against; `score` takes unlabelled rows"
+            f"{listed(args.data)} has no `labels` or `route` to measure against; "
+            "`score` takes unlabelled rows, and so does `eval --baseline`"
         )
     for column in args.by:
         rows_by_value(examples, column)  # Before the model is loaded.
@@ -64,6 +67,8 @@ def run(args: Namespace) -> int:
         say(f"warning: the examples expect routes that the policy lacks: {', '.join(unknown)}")
     if baseline is not None:
         summary.flipped = evaluation.flips(baseline)
+    elif is_log:
+        summary.flipped = evaluation.flips_since_logged()
     print(json.dumps(msgspec.to_builtins(summary), indent=1) if args.json else "\n\n".join(_paragraphs(summary)))
     if args.report:
         from ..evaluation.report import render_report  # Matplotlib is slow to import.
@@ -119,6 +124,9 @@ def _paragraphs(summary: Summary) -> Iterator[str]:
         right = sum(row.get(name, 0) for name, row in summary.confusion.items())
         expected = sum(own.expected for own in summary.routes.values())
         yield f"Right routes: {right} of {expected}, {summary.route_accuracy}"
+    elif len(summary.routes) > 1:
+        yield table([[name, f"{own.share:.1%}"] for name, own in summary.routes.items()], "route", "share")
+        yield "No row has labels or an expected route, so none can be called right or wrong."
     for column, slices in summary.slices.items():
         rows = [
             [
@@ -137,7 +145,7 @@ def _paragraphs(summary: Summary) -> Iterator[str]:
         yield table(mistakes, "worst mistakes", "kind", "score", "where", "text")
     if isinstance(summary.flipped, list):
         changes = Counter(each.change for each in summary.flipped)
-        tally = f"{changes['fixed']} fixed, {changes['broken']} broken"
+        tally = f"{changes['fixed']} fixed, {changes['broken']} broken, {changes['changed']} changed"
         yield f"{len(summary.flipped)} decisions flipped since the baseline: {tally}."
         if flips := [
             [each.change, each.before, each.after, ", ".join(each.probes), quoted(each.text)]

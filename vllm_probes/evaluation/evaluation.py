@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.rates import ErrorRates, Rate
-from ..fitting.examples import Example
+from ..fitting.examples import Example, logged_scores
 from ..routing.decision import Decision
 from ..routing.policy import Policy
 from ..routing.predicates import Test
 from ..routing.router import NO_ROUTE
-from .summary import Band, Flip, Mistake, Outcome, ProbeSummary, RouteSummary, Slice, Summary
+from .summary import Band, Change, Flip, Mistake, Outcome, ProbeSummary, RouteSummary, Slice, Summary
 
 WORST_MISTAKES = 5
 MAX_SLICES = 200
@@ -81,27 +81,29 @@ class Evaluation:
 
     def flips(self, baseline: list[Outcome]) -> list[Flip]:
         """Rows are matched by their text, so the two runs may differ in order and extent."""
-        before, flips, outcomes = {outcome.row: outcome for outcome in baseline}, [], self.outcomes()
+        before, outcomes = {outcome.row: outcome for outcome in baseline}, self.outcomes()
         if not any(outcome.row in before for outcome in outcomes):
             raise ValueError("the baseline has none of these rows")
-        for example, expected, now in zip(self.examples, self.expected.tolist(), outcomes, strict=True):
-            old = before.get(now.row, now)
+        return self._flips([before.get(now.row, now) for now in outcomes], outcomes)
+
+    def flips_since_logged(self) -> list[Flip]:
+        """For the lines of an audit log, against the decisions that it recorded."""
+        outcomes, logged = self.outcomes(), []
+        for example, decision, now in zip(self.examples, self.decisions, outcomes, strict=True):
+            line, scores = example.fields, logged_scores(example)
+            route = str(line.get("shadow_route") or line.get("route") or NO_ROUTE)
+            fired = [name for name in decision.scores if scores.get(name, -1) >= 0]
+            logged.append(Outcome(now.row, route, fired) if scores else now)
+        return self._flips(logged, outcomes)
+
+    def _flips(self, olds: list[Outcome], nows: list[Outcome]) -> list[Flip]:
+        flips = []
+        for example, expected, old, now in zip(self.examples, self.expected.tolist(), olds, nows, strict=True):
             changed = sorted(set(old.fired) ^ set(now.fired))
             if old.route == now.route and not changed:
                 continue
-            gain = (now.route == expected) - (old.route == expected)  # The route counts first, and then the probes.
-            if not gain and example.is_labelled:
-                gain = sum(1 if (name in now.fired) == (name in example.labels) else -1 for name in changed)
-            flips.append(
-                Flip(
-                    example.place,
-                    example.text,
-                    old.route,
-                    now.route,
-                    changed,
-                    "fixed" if gain > 0 else "broken" if gain else "changed",
-                )
-            )
+            change = _change(example, expected, old, now, [name for name in changed if name in self.names])
+            flips.append(Flip(example.place, example.text, old.route, now.route, changed, change))
         return flips
 
     def _expected_routes(self) -> Iterator[str]:
@@ -173,6 +175,18 @@ class Evaluation:
             worst,
             bands,
         )
+
+
+def _change(example: Example, expected: str, old: Outcome, now: Outcome, probes: list[str]) -> Change:
+    """The route counts first. The probes that flipped count only if it was right all along."""
+    if expected == now.route != old.route:
+        return "fixed"
+    if expected == old.route != now.route:
+        return "broken"
+    if old.route != now.route or expected not in ("", now.route) or not example.is_labelled:
+        return "changed"
+    are_right = {(name in now.fired) == (name in example.labels) for name in probes}
+    return "fixed" if are_right == {True} else "broken" if are_right == {False} else "changed"
 
 
 def rows_by_value(examples: list[Example], column: str) -> dict[str, list[int]]:

@@ -5,6 +5,7 @@ Margin alone picks many near copies, and misses the mistakes that a probe is sur
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from sklearn.metrics.pairwise import linear_kernel
 from ..core.files import digest
 from ..core.messages import Message, Tool, is_scored, is_tool, text_of
 from ..fitting.cells import is_audit_line
-from ..fitting.examples import Example
+from ..fitting.examples import Example, logged_scores
 
 SHORTLIST = 3000  # Prompts that are compared in pairs. It bounds time and memory, whatever the size of the log.
 PICKS_A_SHORTLIST = 1000
@@ -53,6 +54,7 @@ class Traffic:
     labelled: list[str]  # The texts that are.
     tenants: set[str]
     response_probes: set[str]  # They read answers, which the log lacks.
+    tool_probes: set[str]  # They read tool results, and a row shows the user's text.
 
     @classmethod
     def of(cls, lines: Iterable[Example], labelled: Iterable[Example] = (), tenant: str | None = None) -> "Traffic":
@@ -61,12 +63,16 @@ class Traffic:
         found: dict[str, Candidate] = {}
         tenants: set[str] = set()
         response_probes: set[str] = set()
+        tool_probes = _ToolProbes()
         for line in lines:
             if not is_audit_line(line.fields):
                 raise ValueError(f"{line.place} is not from an audit log; serve with --audit-log and --audit-prompts")
             tenants.add(own_tenant := str(line.fields.get("tenant") or ""))
-            shown, scores = _shown(line.messages), _scores(line)
-            if tenant not in (None, own_tenant) or shown is None or not scores:
+            shown, scores = _shown(line.messages), logged_scores(line)
+            if tenant not in (None, own_tenant):
+                continue
+            tool_probes.add(line, scores)
+            if shown is None or not scores:
                 continue
             response_probes.update(_response_probes(line))
             key = _key(text_of(line.messages[shown]))
@@ -80,7 +86,28 @@ class Traffic:
             found.pop(_key(text), None)
         if not found:
             raise ValueError("every prompt in the log is labelled already")
-        return cls(list(found.values()), known, tenants, response_probes)
+        return cls(list(found.values()), known, tenants, response_probes, tool_probes.names)
+
+
+class _ToolProbes:
+    """An older log does not list them. There they are the probes that have no score unless a tool's result is sent."""
+
+    def __init__(self) -> None:
+        self.listed: set[str] = set()
+        self.scored: defaultdict[tuple[str, bool], set[str]] = defaultdict(set)  # By policy, and with a result or not.
+
+    def add(self, line: Example, scores: dict[str, float]) -> None:
+        if isinstance(names := line.fields.get("tool_probes"), list):
+            self.listed.update(map(str, names))
+        elif not (line.fields.get("error") or line.fields.get("aborted")):
+            self.scored[str(line.fields["policy"]), any(map(is_tool, line.messages))].update(scores)
+
+    @property
+    def names(self) -> set[str]:
+        compared = [policy for policy, has_result in self.scored if not has_result]
+        with_results = {name for policy in compared for name in self.scored.get((policy, True), ())}
+        without = {name for policy in compared for name in self.scored[policy, False]}
+        return self.listed | (with_results - without)
 
 
 def _shown(messages: Sequence[Message]) -> int | None:
@@ -89,13 +116,6 @@ def _shown(messages: Sequence[Message]) -> int | None:
         if is_scored(message := messages[index]) and not is_tool(message) and text_of(message).strip():
             return index
     return None
-
-
-def _scores(line: Example) -> dict[str, float]:
-    scores = line.fields.get("scores") or {}
-    if not isinstance(scores, dict):
-        raise ValueError(f"{line.place}: `scores` must map each probe to a number")
-    return {name: score for name, score in scores.items() if isinstance(score, int | float) and math.isfinite(score)}
 
 
 def _response_probes(line: Example) -> Iterator[str]:
@@ -114,10 +134,12 @@ def most_worth_labelling(traffic: Traffic, count: int, only: Sequence[str] = ())
     names = {name for candidate in traffic.candidates for name in candidate.scores}
     if unknown := sorted(set(only) - names):
         raise ValueError(f"the log has no scores for {unknown[0]!r}; it has {', '.join(sorted(names)[:20])}")
+    if tool_probes := sorted(traffic.tool_probes.intersection(only)):
+        raise ValueError(f"{tool_probes[0]!r} reads tool results, and `review` shows only what users wrote")
     # `fit` reads a missing label as a negative, so the guess covers more probes than the picks are for.
-    guessed = (names - traffic.response_probes) | set(only)
+    guessed = (names - traffic.response_probes - traffic.tool_probes) | set(only)
     if not (probes := set(only) or guessed):
-        raise ValueError("the log has only monitors' scores, and it does not hold the answers that they read")
+        raise ValueError("the log's probes read only answers or tool results, and `review` shows what users wrote")
     candidates = [candidate for candidate in traffic.candidates if not probes.isdisjoint(candidate.scores)]
     ranks, rng = _doubt_ranks(candidates, probes), np.random.default_rng(0)
     waiting = np.argsort(ranks, kind="stable")

@@ -6,6 +6,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from ..core.rates import Rate
 
+Change = Literal["fixed", "broken", "changed"]  # The last: still wrong, or not labelled.
+
 
 class Mistake(Struct):
     place: str
@@ -59,7 +61,7 @@ class Flip(Struct):
     before: str
     after: str
     probes: list[str]
-    change: Literal["fixed", "broken", "changed"]  # The last: still wrong, or not labelled.
+    change: Change
 
 
 class Slice(Struct):

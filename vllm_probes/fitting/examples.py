@@ -1,5 +1,6 @@
 """Labelled conversations, and their tokens."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,12 +30,14 @@ class Example:
     tools: list[Tool] | None = None
     is_labelled: bool = True  # Whether the row has a label field at all.
     fields: Mapping[str, object] = field(default_factory=dict, compare=False)  # The row's other columns.
+    is_text: bool = True  # False if the row gave `messages`, and so says whose words they are.
 
     @classmethod
     def parse(cls, record: Fields, place: str) -> "Example":
         try:
-            route = record.get("shadow_route") if is_audit_line(record) else None
-            route = (str(route or record["route"] or "").strip() or NO_ROUTE) if "route" in record else None
+            # An audit log's `route` is what was decided then, which may be the very mistake.
+            expects_route = "route" in record and not is_audit_line(record)
+            route = (str(record["route"] or "").strip() or NO_ROUTE) if expects_route else None
             labels = labels_in(record.get("labels")) | labels_in(record.get("label"))
             others = {
                 key: value
@@ -50,6 +53,7 @@ class Example:
                 tools_in(record),
                 "labels" in record or "label" in record,
                 others,
+                is_text=bool(record.get("text")) and "review_context" not in record,
             )
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{place}: {error}") from None
@@ -91,7 +95,7 @@ class Example:
 
     def as_tool_result(self) -> "Example":
         """For the span `tool`, a row of text alone is a tool's result."""
-        if len(self.messages) > 1:
+        if len(self.messages) > 1 or not self.is_text:
             return self
         return replace(self, messages=[user("Look that up for me."), *tool_exchange("search", self.text)])
 
@@ -149,6 +153,14 @@ def iter_examples(path: Path) -> Iterator[Example]:
         raise ValueError(first_cause or f"{path} has no examples")
     if left_out:
         warnings.warn(f"leaving out {left_out} lines of the log. The first: {first_cause}", stacklevel=2)
+
+
+def logged_scores(line: Example) -> dict[str, float]:
+    """Of an audit log's line."""
+    scores = line.fields.get("scores") or {}
+    if not isinstance(scores, dict):
+        raise ValueError(f"{line.place}: `scores` must map each probe to a number")
+    return {name: score for name, score in scores.items() if isinstance(score, int | float) and math.isfinite(score)}
 
 
 def read_examples(path: Path) -> list[Example]:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -13,6 +14,7 @@ from pathlib import Path
 import chardet
 
 MAX_FILE_BYTES = 2 << 30
+CELL_BYTES = 16  # What even an empty cell of a packed file counts towards that.
 MAX_CELL_CHARACTERS = 1 << 24
 MAX_TITLE_ROWS = 50
 CONTENT_KEYS = {"text", "messages"}
@@ -76,10 +78,18 @@ def _decoded(path: Path) -> Lines:
     return lines
 
 
+def _too_large(path: Path) -> ValueError:
+    return ValueError(f"{path} unpacks to more than the limit of {MAX_FILE_BYTES >> 30} GiB; split it")
+
+
 def _parquet_records(path: Path) -> Iterator[Record]:
     import pyarrow.parquet  # Slow to import, like the next.
 
+    from .parquet import unpacks_past
+
     try:
+        if unpacks_past(path, MAX_FILE_BYTES, CELL_BYTES):
+            raise _too_large(path)
         rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield f"{path}, row {number}", {_key(key): _without_nulls(value) for key, value in row.items()}
@@ -94,22 +104,34 @@ def _without_nulls(value: object) -> object:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _workbook_records(path: Path) -> Iterator[Record]:
+def _sheets(path: Path) -> dict[str, list[list[str]]] | None:
+    """None past the limit. Many cells can share one long text, and a far cell makes all before it in its row."""
     import openpyxl
     from openpyxl.utils.escape import unescape  # Excel writes a carriage return as _x000D_.
 
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
+            return None
+    sheets: dict[str, list[list[str]]] = {}
+    size = 0
+    for sheet in openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets:
+        sheet.reset_dimensions()  # Some programs record too small a size, which would hide rows.
+        sheets[sheet.title] = rows = []
+        for row in sheet.iter_rows(values_only=True):
+            rows.append(["" if cell is None else unescape(str(cell)) for cell in row])
+            if (size := size + CELL_BYTES * len(row) + sum(map(len, rows[-1]))) > MAX_FILE_BYTES:
+                return None
+    return sheets
+
+
+def _workbook_records(path: Path) -> Iterator[Record]:
     try:
         with warnings.catch_warnings(action="ignore"):  # About styles.
-            book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-            sheets = {}
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # Some programs record too small a size, which would hide rows.
-                sheets[sheet.title] = [
-                    ["" if cell is None else unescape(str(cell)) for cell in row]
-                    for row in sheet.iter_rows(values_only=True)
-                ]
+            sheets = _sheets(path)
     except Exception as error:  # Those of its zip, XML and cell readers.
         raise ValueError(f"{path} is not a readable Excel workbook: {error}") from None
+    if sheets is None:
+        raise _too_large(path)
     headers = {title: header for title, rows in sheets.items() if (header := _header(rows))}
     if len(headers) != 1:
         found = f"examples on the sheets {' and '.join(map(repr, headers))}; keep one" if headers else f"no {_HEADER}"
