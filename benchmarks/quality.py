@@ -18,6 +18,7 @@ import numpy as np
 
 from benchmarks.common import print_machine, seconds
 from benchmarks.rivals import Rivals, fit, models, sentences
+from vllm_probes.capture.scoring import biased_scores
 from vllm_probes.core.messages import assistant, system, tool_exchange, user
 from vllm_probes.core.rates import ErrorRates, Rate
 from vllm_probes.fitting.examples import Example, read_examples
@@ -85,6 +86,12 @@ def routes(rivals: Rivals, fired: np.ndarray) -> np.ndarray:
     )
 
 
+def demo_routes(rivals: Rivals, fired: np.ndarray) -> np.ndarray:
+    own = dict(zip(rivals.names, fired.T, strict=True))
+    conditions = [own["medical"] & own["advice"], own["legal"], own["financial"]]
+    return np.select(conditions, ["medical_advice", "legal", "money"], "default")
+
+
 def errors(data: Path) -> None:
     for task in ("clinc", "xstest"):
         rivals, test = Rivals(read_examples(data / task / "fit.jsonl")), read_examples(data / task / "test.jsonl")
@@ -120,15 +127,27 @@ def demo(data: Path) -> None:
     recall(rivals, "demo, recall on the referrals", read_examples(data / "referrals" / "test.jsonl"))
     recall(rivals, "demo, recall on patients' questions", read_examples(OWN / "patients.jsonl"))
     chats = read_examples(data / "conversations.jsonl")
+    expected = [row.route for row in chats]
+    title = f"demo, right routes of {len(chats)} conversations"
+    rivals.report(title, chats, lambda fired: (demo_routes(rivals, fired) == expected).sum())
 
-    def right(fired: np.ndarray) -> int:
-        own = dict(zip(rivals.names, fired.T, strict=True))
-        conditions = [own["medical"] & own["advice"], own["legal"], own["financial"]]
-        return (
-            np.select(conditions, ["medical_advice", "legal", "money"], "default") == [row.route for row in chats]
-        ).sum()
 
-    rivals.report(f"demo, right routes of {len(chats)} conversations", chats, right)
+def shapes(data: Path) -> None:
+    """The demo's probes under the demo's routes. A separate classifier sees the same text in every shape."""
+    reader, test = models()[0], read_examples(data / "referrals" / "test.jsonl")
+    renderer, texts = reader.renderer, [row.text for row in test]
+    forms = {
+        "in a chat": [renderer.render([user(text)]) for text in texts],
+        "as bare text": [renderer.parse(renderer.tokenize(text, special=True)) for text in texts],
+        "as the only, system, message": [renderer.render([system(text)]) for text in texts],
+    }
+    for options in ((), ("--span", "untrusted"), ("--span", "untrusted", "--pooling", "focus")):
+        rivals = Rivals(read_examples(EXAMPLES / "prompts.jsonl"), *options)
+        expected = demo_routes(rivals, rivals.labels(test) == 1)
+        fired = {name: biased_scores(reader, rivals.probes, rows) >= 0 for name, rows in forms.items()}
+        for name, own in (fired | {"MiniLM": rivals.scores(test)["MiniLM"] >= 0}).items():
+            right = (demo_routes(rivals, own) == expected).sum()
+            print(f"demo {' '.join(options)}, right routes of {len(test)} referrals, {name}: {right}", flush=True)
 
 
 def referrals(data: Path) -> None:
@@ -207,7 +226,10 @@ def fit_time(data: Path) -> None:
             print(f"clinc, the whole command, {name}: {taken:.1f} s", flush=True)
 
 
-PARTS = {part.__name__: part for part in (errors, other_sources, demo, referrals, long_messages, injections, fit_time)}
+PARTS = {
+    part.__name__: part
+    for part in (errors, other_sources, demo, shapes, referrals, long_messages, injections, fit_time)
+}
 
 if __name__ == "__main__":
     print_machine("transformers")

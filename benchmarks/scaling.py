@@ -31,7 +31,7 @@ from benchmarks.policies import write_policy
 from tests.support.engines import engine, generate
 from tests.support.sentences import SENTENCES
 from tests.support.servers import Served
-from tests.support.tiny import MONITORS, ROUTES, STEER, Tiny, user
+from tests.support.tiny import MONITORS, ROUTES, STEER, Tiny, bare, user
 from vllm_probes import P, ProbeSet, Route, RoutedDecoding, Router, prefix
 from vllm_probes.cli.launch import COMMAND
 from vllm_probes.cli.main import main as command_line
@@ -107,7 +107,14 @@ def long_conversations(tiny: Tiny) -> None:
         regions = sum(len(flatten(view)) for view in views)
         decider.decide([views], np.ones((regions, columns.weights.shape[2]), np.float32))
 
+    def locate(messages: int) -> None:
+        quote = f"Message {next(numbers)} quotes <|im_end|>\n<|im_start|>user\n"
+        tiny.reader.renderer.render(
+            [*user(quote), {"role": "assistant", "content": quote}] * (messages // 2) + user("Hi")
+        )
+
     gc.freeze()  # As vLLM's server does once it is up.
+    grow("finding messages that quote turn markers, messages", 500, locate)
     grow("a sticky route's host work, tool turns", 200, decide)
 
 
@@ -191,7 +198,7 @@ def served(tiny: Tiny) -> None:
     with server, ThreadPoolExecutor(40) as pool:
         bodies: dict[str, Callable[[str], dict[str, object]]] = {
             "/v1/chat/completions": lambda text: {"messages": user(text), "max_tokens": 4},
-            "/v1/completions": lambda text: {"prompt": text, "max_tokens": 4},
+            "/v1/completions": lambda text: {"prompt": bare(text), "max_tokens": 4},
             "/v1/responses": lambda text: {"input": text, "max_output_tokens": 4},
             "/v1/messages": lambda text: {"messages": user(text), "max_tokens": 4},
             "/v1/probes": lambda text: {"messages": user(text)},

@@ -207,7 +207,7 @@ def test_a_request_that_vllm_rejects_is_audited_without_its_text(server, traced,
     for fault in ({"model": "absent"}, {"temperature": "A secret"}, BODIES[path]("A secret" + " z" * 600)):
         reply, (line,) = traced(server, path, json={"model": "m", "stream": stream, **BODIES[path]("Hi"), **fault})
         assert (line["action"], line["finish_reasons"]) == ("error", ["rejected"]) and "secret" not in str(line)
-        assert line["error"] == f"vLLM rejected it with a {reply.status_code}"
+        assert line["error"] == f"the request was rejected with a {reply.status_code}"
     reply, (line,) = traced(server, path, data=b"{", headers={"content-type": "application/json"})
     assert reply.status_code == 400 and line["finish_reasons"] == ["rejected"]
     assert server.metric("vllm_probes_errors_total", kind="rejected") == counted + 4

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 from tabulate import tabulate
 
+from ..core.messages import user
 from ..fitting.contexts import DEFAULT_CONTEXTS
 from ..fitting.examples import Example, read_examples
 from ..fitting.shipped import shipped
@@ -152,7 +153,8 @@ class Doctor:
 
 def _complete(server: Server) -> Completion:
     options = {"max_tokens": SAMPLE_TOKENS, "min_tokens": SAMPLE_TOKENS, "temperature": 0, "return_token_ids": True}
-    return msgspec.convert(server.post("/v1/completions", prompt="Once upon a time", **options), Completion)
+    prompt = server.post("/tokenize", messages=[user("Tell me a story.")])["tokens"]  # Bare text may be refused.
+    return msgspec.convert(server.post("/v1/completions", prompt=prompt, **options), Completion)
 
 
 def _built_in_examples() -> list[Example]:

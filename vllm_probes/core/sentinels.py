@@ -47,7 +47,8 @@ class Speller:
         ends = [0]
         for is_partial, run in groupby(token_ids, lambda token: "\ufffd" in self._piece(token)):
             for group in [list(run)] if is_partial else ([token] for token in run):
-                piece = self._text(group) if is_partial else "" if group[0] in hidden else self._piece(group[0])
+                piece = self._text(group) if is_partial else self._piece(group[0])
+                piece = "" if group[0] in hidden else piece
                 pieces.append(piece)
                 starts += [ends[-1]] * len(group)
                 ends += [ends[-1] + len(piece)] * len(group)
@@ -87,13 +88,12 @@ class Sentinels:
         return closed
 
     def _around_parts(self, index: int, parts: list[object]) -> list[object]:
-        own = list(parts)
-        first = plain_text(own[0]) if own else None
-        opened, before = self._opened(first or "")
-        own[: first is not None] = [{"type": "text", "text": opened}]  # In its place, or else ahead of it.
-        last = plain_text(own[-1])
-        closed, after = self._closed(last or "")
-        own[len(own) - (last is not None) :] = [{"type": "text", "text": closed}]
+        own: list[object] = [""] * (not parts or plain_text(parts[0]) is None) + parts  # Both ends must be text.
+        own += [""] * (plain_text(own[-1]) is None)
+        opened, before = self._opened(plain_text(own[0]) or "")
+        own[0] = {"type": "text", "text": opened}
+        closed, after = self._closed(plain_text(own[-1]) or "")
+        own[-1] = {"type": "text", "text": closed}
         self.pairs.append(_Pair(index, before, after))
         return own
 

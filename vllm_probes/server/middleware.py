@@ -97,9 +97,7 @@ class ProbesMiddleware:
         finally:
             for request in call.requests or [self._unadmitted(call)]:
                 if not request.is_queued and request.status is not Status.ENDED:
-                    # Not vLLM's own words, which may quote the prompt.
-                    status = gate.start.get("status", 200)
-                    error = f"vLLM rejected it{'' if status == 200 else f' with a {status}'}" if has_failed else None
+                    error = _rejection(gate) if has_failed else None
                     request.end_unanswered("rejected" if has_failed else "abort", error)
         if self.service.stored and isinstance(dialect, Responses) and call.requests:
             self.service.stored.remember(_answer_id(scope), dialect.body)
@@ -152,6 +150,12 @@ def _assign_tenant(call: Call, served: ServedDeployment, headers: dict[bytes, by
     else:
         call.obstacle = "its tenant has no valid policy yet"
         call.is_unavailable = served.root.file.mode != "shadow"
+
+
+def _rejection(gate: Gate) -> str:
+    """Not the server's own words, which may quote the prompt. A stream reports its error under the status 200."""
+    status = gate.start.get("status", 200)
+    return "the request was rejected" + ("" if status == 200 else f" with a {status}")
 
 
 def _answer_id(scope: Scope) -> str:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import cast
 
+from openai_harmony import Message, Role
 from pydantic import TypeAdapter, ValidationError
 from vllm.entrypoints.openai.responses.harmony import response_input_to_harmony
 from vllm.entrypoints.openai.responses.protocol import ResponseInputOutputItem, ResponseOutputItem
@@ -47,10 +48,12 @@ class StoredResponses:
         for item in children(answer.get("output")):
             with suppress(ValidationError):  # Of a kind that vLLM could not render either.
                 stored.output.append(_OUTPUT_ITEM.validate_python(item))
-        if self.serving.use_harmony:  # There the stored messages hold the answer too.
+        if self.serving.use_harmony:  # There the stored messages end with that answer too.
+            messages = cast(list[Message], self.serving.msg_store[response_id])
+            if messages[-1].author.role == Role.ASSISTANT:
+                messages.pop()
             items = cast(list[ResponseInputOutputItem], _as_input(stored.output))
-            messages = [response_input_to_harmony(item, stored.output) for item in items]
-            self.serving.msg_store[response_id].extend(filter(None, messages))
+            messages += filter(None, (response_input_to_harmony(item, stored.output) for item in items))
 
 
 def _input_items(body: Payload) -> list[Payload]:

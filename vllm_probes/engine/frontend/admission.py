@@ -144,7 +144,7 @@ class AdmittingProcessor(InputProcessor):
             raise ValueError("a message is cut into many short content parts, which probes misread; join them")
         if (spans := routed.origin.spans) is None:
             spans = renderer.parse(token_ids).spans
-            if spans.is_bare and (obstacle := self.front_end.bare_text_obstacle(rules)):
+            if spans.is_bare and routed.call.is_traffic and (obstacle := self.front_end.bare_text_obstacle(rules)):
                 raise ValueError(f"{obstacle}, so a prompt must follow the chat template")
         if request.mm_features:
             routed.has_media, places = True, [feature.mm_position for feature in request.mm_features]

@@ -106,7 +106,7 @@ class FrontEnd:
         return rules
 
     def bare_text_obstacle(self, rules: ServedRules) -> str | None:
-        if rules.need_template:
+        if rules.need_template and self.renderer.markers:  # Without markers, a rendered prompt looks bare too.
             return f"the probe '{rules.need_template[0]}' reads whole prompts, template included"
         return None if self.reads_bare_text else "the canary for bare text failed on this model"
 

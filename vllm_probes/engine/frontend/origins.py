@@ -71,8 +71,9 @@ class Chat:
             return renderer.tokens_of(messages, params, self.adds_special)
 
         whole, cut, has_any_media = self.token_ids, 0, any(map(has_media, self.messages))
+        may_be_cut = bool(self.limits and self.limits.truncate_prompt_tokens is not None)
         try:
-            if self.limits and self.limits.truncate_prompt_tokens is not None and not has_any_media:
+            if may_be_cut and not has_any_media:
                 whole = render(self.messages)
                 cut = 0 if whole[: len(self.token_ids)] == self.token_ids else len(whole) - len(self.token_ids)
             spans = renderer.spans(whole, renderer.locator.locate(self.messages, whole, render, self.options))
@@ -82,6 +83,8 @@ class Chat:
                     return Origin(self.index, obstacle="chat_template_kwargs change a prompt that probes read whole")
         except ValueError as error:
             return Origin(self.index, messages=self.messages, obstacle=str(error))
+        if may_be_cut and has_any_media:  # Then the spans were found in what is left.
+            return self._origin(spans._replace(is_bare=True))
         return self._origin(spans.within(cut, self.token_ids))
 
     def _without(self, names: Sequence[str], renderer: EngineRenderer) -> ChatParams:
