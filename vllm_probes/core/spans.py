@@ -3,7 +3,7 @@
 import codecs
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 Range = tuple[int, int]
 TokenIds = Sequence[int] | np.ndarray
+SINK_RUNS = 2  # Of equal tokens.
 
 
 def as_text(token_ids: TokenIds) -> str:
@@ -24,7 +25,11 @@ def sink_length(token_ids: TokenIds) -> int:
     The first token always is, and in SmolLM2 and Granite the second is in about one prompt of 200 ("i am").
     A token that repeats its predecessor there has the same state.
     """
-    return sum(len(list(run)) for _, run in islice(groupby(token_ids), 2))
+    runs = 1
+    for place in range(1, len(token_ids)):
+        if token_ids[place] != token_ids[place - 1] and (runs := runs + 1) > SINK_RUNS:
+            return place
+    return len(token_ids)
 
 
 class Content(NamedTuple):

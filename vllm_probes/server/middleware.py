@@ -76,7 +76,7 @@ class ProbesMiddleware:
             demands_format=dialect.demands_format,
             obstacle=dialect.obstacle,
             template_options=dialect.template_options,
-            messages=dialect.messages,
+            messages=dialect.messages if self.service.needs_messages else None,
         )
         if served.names is not None:
             _assign_tenant(call, served, headers, dialect)

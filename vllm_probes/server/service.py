@@ -10,6 +10,7 @@ from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddlew
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ..engine.frontend.front_end import FrontEnd
+from ..engine.frontend.harmony import HarmonyRenderer
 from ..engine.seams import check_seams
 from ..engine.settings import check_installation
 from ..routing.deployment import Deployment
@@ -52,6 +53,8 @@ class Service:
         responses = state.openai_serving_responses
         self.stored = StoredResponses(responses) if responses and responses.enable_store else None
 
+        # As clients send them. vLLM renders Harmony's without its renderer, where we would see them.
+        self.needs_messages = settings.audit_prompts or isinstance(front_end.renderer, HarmonyRenderer)
         self.metrics = Metrics(front_end.served)
         front_end.observers.append(self.metrics.observe)
         if settings.audit_log:

@@ -116,7 +116,7 @@ class MarkingRenderer(BaseRenderer):
         tok_params: TokenizeParams | None = None,
         **extras: Unpack[_Extras],
     ) -> tuple[list[list[ConversationMessage]], list[EngineInput]]:
-        conversations = _with_listed_parts(conversations)
+        _list_parts(conversations)
         rendered, prompts = super().render_chat(conversations, chat_params, tok_params, **extras)
         renderer = self.front_end.renderer
         for messages, prompt in zip(conversations, prompts, strict=True):
@@ -133,7 +133,8 @@ class MarkingRenderer(BaseRenderer):
         **extras: Unpack[_Extras],
     ) -> tuple[list[list[ConversationMessage]], list[EngineInput]]:
         call, renderer = CALL.get(), self.front_end.renderer
-        first, conversations = _reserve(call, len(conversations)), _with_listed_parts(conversations)
+        first = _reserve(call, len(conversations))
+        _list_parts(conversations)
         rendered, prompts = await super().render_chat_async(conversations, chat_params, tok_params, **extras)
         if call is None or call.obstacle:  # Such as /tokenize.
             return rendered, prompts
@@ -161,11 +162,9 @@ def _reserve(call: Call | None, count: int) -> int:
     return call.reserve(count) if call else 0
 
 
-def _with_listed_parts(conversations: Chats) -> Chats:
+def _list_parts(conversations: Chats) -> None:
     """Pydantic may give a message's parts as an iterator, which vLLM would use up."""
-
-    def listed(message: object) -> object:
-        parts = message.get("content") if isinstance(message, dict) else None
-        return {**cast(Message, message), "content": list(parts)} if isinstance(parts, Iterator | tuple) else message
-
-    return cast(Chats, [list(map(listed, messages)) for messages in conversations])
+    for messages in conversations:
+        for message in messages:
+            if isinstance(message, dict) and hasattr(parts := message.get("content"), "__next__"):
+                cast(dict[str, object], message)["content"] = list(cast(Iterator[object], parts))
