@@ -35,7 +35,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Thresholds were set on shorter prompts than these. Calibrate on a sample of traffic.
-      - alert: ProbeFiringRateDrifted
+      - alert: ProbeFiringRateDrifted  # Needs `expose_metrics: scores` in the policy.
         expr: >-
           abs(
             sum by (probe) (rate(vllm_probes_score_bucket{le=~"0|0.0"}[1h])) / sum by (probe) (rate(vllm_probes_score_count[1h]))
