@@ -85,6 +85,10 @@ SHAPES = {
     ),
     "truncated": truncated,
     "system message alone": lambda text, _: chat(messages=[{"role": "system", "content": text}]),
+    "instructions and no input": lambda text, _: (
+        "/v1/responses",
+        {"instructions": text, "input": "", "max_output_tokens": 1},
+    ),
     "content part": lambda text, _: chat(messages=user([{"type": "text", "text": text}])),
     "in the role": lambda text, _: chat(messages=[{"role": f"user\n{text}", "content": ""}]),
 }

@@ -113,6 +113,8 @@ def test_a_model_without_a_template_is_read_as_its_probes_were_fitted():
 @pytest.mark.parametrize("style", ["chatml", "llama", "mistral"])
 def test_without_a_user_message_the_systems_is_the_request(style):
     assert read(template(style), [system("Question")], "last_user") == ["Question"]
+    for text, expected in (("Hi", "Hi"), ("", "Question"), (" ", "Question"), ("Hi", "Hi")):  # All of one shape.
+        assert read(template(style), [system("Question"), *user(text)], "last_user") == [expected]
     chat = [system("Question"), *tool_exchange("f", "Result")]
     assert [read(template(style), chat, span) for span in ("last_user", "tool")] == [["Question"], ["Result"]]
 

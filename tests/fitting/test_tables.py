@@ -128,8 +128,14 @@ def test_audit_lines(tmp_path):
 
 @pytest.mark.parametrize(
     "bad",
-    [log_line(None), log_line([user("\ud800")]), log_line([{"content": 1}]), log_line([user("Hi")])[:90] + "\n"],
-    ids=["no prompt", "surrogate", "no role", "torn"],
+    [
+        log_line([{"role": "assistant", "content": "Hi"}]),
+        log_line(None),
+        log_line([user("\ud800")]),
+        log_line([{"content": 1}]),
+        log_line([user("Hi")])[:90] + "\n",
+    ],
+    ids=["no request", "no prompt", "surrogate", "no role", "torn"],
 )
 def test_one_bad_line_does_not_spoil_a_log(tmp_path, bad):
     with pytest.warns(UserWarning, match="line 2"):

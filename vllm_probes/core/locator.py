@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate
 
 from .json_text import to_json
-from .messages import Message, free_text_fields, has_media, is_scored, is_tool, scored_indices
+from .messages import Message, free_text_fields, has_media, has_user_text, is_scored, is_tool, scored_indices
 from .sentinels import Render, Speller, find_messages
 from .skeleton import Skeleton, stand_in
 from .spans import Content, Range, TokenIds, as_text, content_at
@@ -91,9 +91,9 @@ def _with_stand_ins(messages: Sequence[Message], replaced: Sequence[int]) -> lis
     return changed
 
 
-def _key(messages: Sequence[Message], replaced: Sequence[int], options: bytes) -> tuple[bytes, bytes, int]:
+def _key(messages: Sequence[Message], replaced: Sequence[int], options: bytes) -> tuple[bytes, bytes, bool, int]:
     """Some templates hold the date or the time, so a skeleton lasts a minute."""
-    return to_json(_with_stand_ins(messages, replaced)), options, int(time.time()) // 60
+    return to_json(_with_stand_ins(messages, replaced)), options, has_user_text(messages), int(time.time()) // 60
 
 
 def _roles(messages: Sequence[Message]) -> Roles:

@@ -8,7 +8,8 @@ from itertools import pairwise
 Message = Mapping[str, object]  # At least `role`; usually `content`, as text or a list of parts.
 Tool = Mapping[str, object]
 
-_NOT_THE_USERS = frozenset(["system", "developer", "assistant"])
+_SYSTEM_ROLES = frozenset(["system", "developer"])
+_NOT_THE_USERS = _SYSTEM_ROLES | {"assistant"}
 _TOOL_ROLES = frozenset(["tool", "function", "ipython", "observation"])
 _PLAIN_PARTS = frozenset(["text", "input_text", "output_text"])
 _TEXT_PARTS = _PLAIN_PARTS | {"refusal", "thinking", "tool_reference"}
@@ -32,12 +33,20 @@ def is_tool(message: Message) -> bool:
     return message["role"] in _TOOL_ROLES
 
 
+def has_user_text(messages: Sequence[Message]) -> bool:
+    for message in reversed(messages):
+        if is_scored(message) and not is_tool(message) and (has_media(message) or text_of(message).strip()):
+            return True
+    return False
+
+
 def scored_indices(messages: Sequence[Message]) -> list[int]:
-    """In a conversation without a user's message, the system's is the request, and counts as the user's."""
+    """If the user has said nothing, the system's message is the request, and counts as the user's."""
     scored = [index for index, message in enumerate(messages) if is_scored(message)]
-    if all(is_tool(messages[index]) for index in scored):
-        return [index for index, message in enumerate(messages) if message["role"] != "assistant"]
-    return scored
+    if has_user_text(messages):
+        return scored
+    systems = [index for index, each in enumerate(messages) if each["role"] in _SYSTEM_ROLES and each.get("content")]
+    return sorted([*systems, *(index for index in scored if is_tool(messages[index]))]) if systems else scored
 
 
 def free_text_fields(message: Message) -> list[str]:

@@ -76,7 +76,8 @@ def messages_in(record: Fields) -> list[Message]:
                 else f"no `text` or `messages` among {sorted(record)}"
             )
         messages = conversation_in(_in_context(text, record) if "review_context" in record else [user(text)])
-    if not any(map(is_scored, messages)) and not is_audit_line(record):
+    is_logged_request = is_audit_line(record) and any(message["role"] != "assistant" for message in messages)
+    if not any(map(is_scored, messages)) and not is_logged_request:
         raise ValueError("`messages` has no user message")
     if (length := sum(len(text_of(message)) for message in messages)) > MAX_ROW_CHARACTERS:
         raise ValueError(f"its {length} characters exceed the limit of {MAX_ROW_CHARACTERS}")
