@@ -5,6 +5,11 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The tests of one file share its engine, so they stay in one worker.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
+# httpcore2 2.19, under the Hub's client, overflows on a timeout past 2^31 ms.
+ifdef HF_HUB_ETAG_TIMEOUT
+export HF_HUB_ETAG_TIMEOUT := $(shell printf '%s\n' $(HF_HUB_ETAG_TIMEOUT) 2000000 | sort -n | head -1)
+endif
+
 .PHONY: install demo guard test test-matrix lint
 
 install: .venv/installed

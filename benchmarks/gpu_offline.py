@@ -18,7 +18,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
 KV_TOKENS = 28_000  # Room for the largest load without preemption.
 ANY_CANARY = 1e3  # Random weights give no scores worth checking.
-Sizes = TypeVar("Sizes", bound=NamedTuple)
 
 
 class Shape(NamedTuple):
@@ -121,7 +120,7 @@ def hold(file: Path | None) -> None:
         time.sleep(0.2)
 
 
-def compare_loads(
+def compare_loads[Sizes: NamedTuple](
     arguments: argparse.Namespace, loads: Mapping[str, Sizes], timers: Mapping[str, Callable[[Sizes, str], float]]
 ) -> None:
     """A side's timer takes a load and a seed. All sides get the same prompts, and no round hits another's cache."""

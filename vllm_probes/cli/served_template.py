@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import override
 
 from transformers import AutoConfig, AutoTokenizer
-from typing_extensions import override
 
 from .. import portable
 from ..core.messages import Message, Tool, has_media

@@ -5,13 +5,10 @@ import json
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import numpy as np
 import safetensors
-
-Shape = TypeVar("Shape")
 
 
 def write_files(files: Mapping[Path, bytes]) -> None:
@@ -32,7 +29,7 @@ def json_bytes(value: object) -> bytes:
     return (json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2, sort_keys=True) + "\n").encode()
 
 
-def read_json(path: Path, shape: type[Shape]) -> Shape:
+def read_json[Shape](path: Path, shape: type[Shape]) -> Shape:
     """Raises ValueError unless the file holds JSON of this shape."""
     try:
         return msgspec.convert(json.loads(path.read_bytes()), shape, str_keys=True)

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn, TypeVar
-
-from typing_extensions import override
+from typing import NoReturn, override
 
 from .. import portable
 
@@ -17,8 +15,6 @@ from ..routing.deployment import Deployment  # noqa: E402
 from .frontend.canaries import all_trials  # noqa: E402
 from .frontend.front_end import FrontEnd  # noqa: E402
 from .settings import WEIGHT_CHANGES, engine_arguments  # noqa: E402
-
-Result = TypeVar("Result")
 
 
 class RoutedLLM(LLM):
@@ -60,7 +56,7 @@ class RoutedLLM(LLM):
         return is_awake
 
     @override
-    def collective_rpc(
+    def collective_rpc[Result](
         self,
         method: str | Callable[..., Result],
         timeout: float | None = None,

@@ -7,10 +7,9 @@ import inspect
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import version
-from typing import Literal, TypeVar, cast
+from typing import Literal, cast
 
 Process = Literal["frontend", "server", "scheduler", "worker"]
-Mixin = TypeVar("Mixin")
 
 # By process and class. A method has its first parameters after it; a name alone is an attribute.
 SEAMS: dict[Process, dict[str, list[str]]] = {
@@ -124,7 +123,7 @@ def _faults(place: str, seams: list[str]) -> Iterator[str]:
             yield f"{class_name or module}.{seam}"
 
 
-def extend(instance: object, mixin: type[Mixin]) -> Mixin:
+def extend[Mixin](instance: object, mixin: type[Mixin]) -> Mixin:
     """For the objects that vLLM builds with no way to name another class."""
     stock = type(instance)
     instance.__class__ = mixin if issubclass(mixin, stock) else type(stock.__name__, (mixin, stock), {})

@@ -4,13 +4,13 @@ import asyncio
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import override
 
 import msgspec
 import numpy as np
 import safetensors.numpy
 import torch
 from torch import Tensor
-from typing_extensions import override
 from vllm.config import ModelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -40,10 +40,7 @@ class ProbeReadings:
     decisions: dict[str, Tensor]
 
 
-Value = TypeVar("Value")
-
-
-class PerThread(threading.local, Generic[Value]):
+class PerThread[Value](threading.local):
     value: Value | None = None
 
     def __reduce__(self) -> tuple[type, tuple]:

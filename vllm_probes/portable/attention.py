@@ -1,9 +1,10 @@
 """Paged attention in plain PyTorch. The cache is [blocks, KV heads, block size, key and value]."""
 
+from typing import override
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
-from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionLayer, AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl

@@ -1,7 +1,8 @@
 """vLLM's CPU worker, with PyTorch in place of the C++ operators that it would call."""
 
+from typing import override
+
 import torch
-from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 

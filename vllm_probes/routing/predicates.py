@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,11 +16,9 @@ _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # A comparison and its number are one token, since a name may start with a digit too.
 _TOKEN = re.compile(rf"""[<>]=?\s*{_NUMBER}(?![\w.])|{_BARE_NAME}|"[^"]+"|'[^']+'|\S""")
 
-Truth = TypeVar("Truth", bool, np.ndarray)
-
 
 class Predicate:
-    def evaluate(self, decisions: Mapping[str, Truth]) -> Truth:
+    def evaluate[Truth: (bool, np.ndarray)](self, decisions: Mapping[str, Truth]) -> Truth:
         """Takes booleans, or boolean arrays or tensors of one length, by each test's `key`, and returns the same."""
         raise NotImplementedError
 
@@ -74,7 +71,7 @@ class Test(Predicate):
     def passes(self, score: float) -> bool:
         return self.bound[0] * score >= self.bound[1]
 
-    def evaluate(self, decisions: Mapping[str, Truth]) -> Truth:
+    def evaluate[Truth: (bool, np.ndarray)](self, decisions: Mapping[str, Truth]) -> Truth:
         if self.key not in decisions:
             raise KeyError(f"no decision for probe '{self.key}'; got {sorted(decisions)}")
         return decisions[self.key]
@@ -100,7 +97,7 @@ class P(Test):
 class Not(Predicate):
     operand: Predicate
 
-    def evaluate(self, decisions: Mapping[str, Truth]) -> Truth:
+    def evaluate[Truth: (bool, np.ndarray)](self, decisions: Mapping[str, Truth]) -> Truth:
         return self.operand.evaluate(decisions) ^ True
 
     def tests(self) -> Iterator[Test]:
@@ -115,7 +112,7 @@ class Joined(Predicate):
     word: str
     operands: tuple[Predicate, ...]
 
-    def evaluate(self, decisions: Mapping[str, Truth]) -> Truth:
+    def evaluate[Truth: (bool, np.ndarray)](self, decisions: Mapping[str, Truth]) -> Truth:
         values = [operand.evaluate(decisions) for operand in self.operands]
         return reduce(lambda left, right: left & right if self.word == "and" else left | right, values)
 

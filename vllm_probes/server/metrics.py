@@ -5,7 +5,6 @@ import collections
 import os
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
@@ -19,11 +18,10 @@ from ..routing.router import NO_ROUTE
 SCORE_BUCKETS = (-16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16)
 PUBLISH_SECONDS = 1.0  # For other API servers' scrapes. This one's own are always current.
 Series = tuple[Counter, tuple[str, ...]]
-Metric = TypeVar("Metric", Counter, Histogram)
 
 
 @cache
-def _labelled(metric: Metric, *labels: str) -> Metric:
+def _labelled[Metric: (Counter, Histogram)](metric: Metric, *labels: str) -> Metric:
     return metric.labels(*labels) if labels else metric
 
 

@@ -1,9 +1,9 @@
 """Keeps the operator's texts away from vLLM's reasoning and tool parsers, which would move or drop them."""
 
 from collections.abc import Sequence
+from typing import override
 
 from starlette.datastructures import State
-from typing_extensions import override
 from vllm.entrypoints.generate.base.protocol import DeltaMessage, DeltaToolCall, FunctionCall
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest

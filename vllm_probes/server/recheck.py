@@ -7,8 +7,8 @@ import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
+from typing import override
 
-from typing_extensions import override
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 

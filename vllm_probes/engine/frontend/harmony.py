@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import override
 
-from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
 from vllm.entrypoints.openai.parser import harmony_utils

@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack, cast
+from typing import TYPE_CHECKING, TypedDict, Unpack, cast, override
 
-from typing_extensions import TypedDict, override
 from vllm.inputs import EngineInput
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 from vllm.renderers.chat_utils.types import ChatCompletionMessageParam, ConversationMessage

@@ -4,8 +4,8 @@ A request may use such a block if the store has its scores, or if the block lies
 """
 
 from collections.abc import Sequence
+from typing import override
 
-from typing_extensions import override
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs

@@ -5,9 +5,9 @@ An exception here would kill the engine, so the front end has already validated 
 
 import sys
 from collections import defaultdict
+from typing import override
 
 import msgspec
-from typing_extensions import override
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler

@@ -1,9 +1,9 @@
 """A runner beside a drafter, which must get the aux hidden states that it asked for and no others."""
 
 from collections.abc import Sequence
+from typing import override
 
 from torch import Tensor
-from typing_extensions import override
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput

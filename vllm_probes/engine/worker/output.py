@@ -2,11 +2,11 @@
 
 from dataclasses import fields
 from operator import attrgetter
+from typing import override
 
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import override
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np, stream
 

@@ -1,7 +1,8 @@
 """A runner that tells the steering hooks, each step, which of the batch's tokens each `steer` entry applies to."""
 
+from typing import override
+
 import numpy as np
-from typing_extensions import override
 from vllm.utils import torch_utils
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch

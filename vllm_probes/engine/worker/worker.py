@@ -2,11 +2,10 @@
 
 from collections import Counter
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, override
 
 import numpy as np
 import safetensors.numpy
-from typing_extensions import override
 
 from ... import portable
 

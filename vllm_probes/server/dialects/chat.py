@@ -1,6 +1,7 @@
 """OpenAI's chat completions, and vLLM's batch of them."""
 
-from typing_extensions import override
+from typing import override
+
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 from ...routing.decision import Decision

@@ -1,6 +1,7 @@
 """OpenAI's completions. They have no form for a refusal, and vLLM already says `content_filter` for a stop."""
 
-from typing_extensions import override
+from typing import override
+
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from ...core.renderer import Renderer

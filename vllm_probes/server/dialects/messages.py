@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
-from typing_extensions import override
+from typing import override
+
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 
 from ...routing.decision import Decision

@@ -1,6 +1,7 @@
 """OpenAI's Responses API."""
 
-from typing_extensions import override
+from typing import override
+
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from ...routing.decision import Decision
