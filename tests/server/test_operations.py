@@ -52,21 +52,24 @@ def test_under_load_each_request_sees_one_version(tiny, use):
         texts[Policy.load(tiny.policy("draft", routes=routes)).digest] = f"Version {version}"
         return use(routes=routes)
 
+    def ask():
+        return server.openai.completions.create(model="m", prompt=["So $canned"] * 2)
+
     def hammer():
-        replies = []
+        own = []
         while not done.is_set():
-            replies.append(server.openai.completions.create(model="m", prompt=["So $canned"] * 2))
-        return replies
+            own.append(ask())
+        return own
 
     server = edit(0)
+    replies = [ask()]
     with ThreadPoolExecutor(3) as pool:
         futures = [pool.submit(hammer) for _ in range(3)]
         try:
-            edit(1), edit(2)
-            last = server.openai.completions.create(model="m", prompt=["So $canned"] * 2)
+            replies += [ask() for _ in map(edit, (1, 2))]  # So that each version is seen, however slow the others are.
         finally:
             done.set()
-    replies = [last, *(reply for future in futures for reply in future.result())]
+    replies += [reply for future in futures for reply in future.result()]
     assert {reply.probes[0]["policy"] for reply in replies} == set(texts)
     assert all(choice.text == texts[reply.probes[0]["policy"]] for reply in replies for choice in reply.choices)
 
