@@ -80,7 +80,7 @@ def log_odds(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float
     labels, scores = _labelled(positives, negatives)
     centre, spread = scores.mean(), scores.std() or 1.0
     model = LogisticRegression(
-        C=1 / (_PENALTY * len(scores)), class_weight="balanced", solver="newton-cholesky", tol=1e-8
+        alpha=_PENALTY * len(scores), class_weight="balanced", solver="newton-cholesky", tol=1e-8
     )
     model.fit(((scores - centre) / spread)[:, None], labels)
     slope, intercept = model.coef_.item(), model.intercept_.item()

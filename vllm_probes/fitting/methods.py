@@ -105,7 +105,7 @@ def direction(
         return difference / stats.var[layer]
     from sklearn.linear_model import LogisticRegression  # Slow to import.
 
-    fitted = LogisticRegression(C=spec.C, max_iter=5000, random_state=spec.seed).fit(
+    fitted = LogisticRegression(alpha=1 / spec.C, max_iter=5000, random_state=spec.seed).fit(
         stats.standardize(values, layer).numpy(), is_positive.numpy()
     )
     return torch.tensor(fitted.coef_[0], dtype=torch.float32) / stats.var[layer].sqrt()
