@@ -66,7 +66,9 @@ def test_under_load_each_request_sees_one_version(tiny, use):
     with ThreadPoolExecutor(3) as pool:
         futures = [pool.submit(hammer) for _ in range(3)]
         try:
-            replies += [ask() for _ in map(edit, (1, 2))]  # So that each version is seen, however slow the others are.
+            for version in (1, 2):
+                edit(version)
+                replies.append(ask())  # So that each version is seen, however slow the others are.
         finally:
             done.set()
     replies += [reply for future in futures for reply in future.result()]
