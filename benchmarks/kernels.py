@@ -107,7 +107,7 @@ def time_shape(width: int, taps: int, probes: int, token_counts: Sequence[int]) 
             torch.randperm(len(table) // BLOCK_SIZE, device=DEVICE).int().view(-1, PROMPT_TOKENS // BLOCK_SIZE)
         )
         regions = torch.tensor(
-            [[row, 0, PROMPT_TOKENS, PROMPT_TOKENS, -1] for row in range(len(block_table))],
+            [[row, 0, PROMPT_TOKENS, PROMPT_TOKENS, -1, 0, 0, 0] for row in range(len(block_table))],
             dtype=torch.int32,
             device=DEVICE,
         )

@@ -20,7 +20,8 @@ def write_policy(folder: Path, model: str, probes: int, **content: object) -> Pa
     focus = vectors()  # Probes that are fitted together share it.
 
     def probe() -> Probe:
-        return Probe(config.model_type, "layer_input", "focus", layers, vectors(), -1e4, span="last_user", focus=focus)
+        shape = config.model_type, "layer_input", "focus", layers
+        return Probe(*shape, vectors(), -1e4, span="last_user", window=12, focus=focus, header=True)
 
     names = [f"p{index}" for index in range(probes)]
     ProbeSet({name: probe() for name in names}).save(folder)

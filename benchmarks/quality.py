@@ -1,26 +1,30 @@
-"""How often `vllm-probes fit` decides rightly, beside a separate classifier on the same rows, and how long it takes.
+"""How often a fit's probes decide rightly, beside a separate classifier that is fitted in the same way.
 
-python -m benchmarks.quality DATA [PART...], where the parts are those of PARTS, and DATA holds
-{clinc,xstest,referrals}/{fit,test}.jsonl, and narrow, ordinary, generic, conversations and injections.jsonl.
-benchmarks/data has model-written wrappers and rows, on which no choice of the recipe was made.
+python -m benchmarks.quality DATA [PART...] [--model NAME] [--activations FOLDER]
+
+DATA holds {clinc,xstest,referrals}/{fit,test}.jsonl, and narrow, ordinary, generic, conversations, near-misses and
+injections.jsonl. benchmarks/data has model-written wrappers and rows, on which no choice of the recipe was made.
 """
 
 import json
-import os
 import random
 import re
-import sys
-import tempfile
+from argparse import ArgumentParser
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from benchmarks.common import print_machine, seconds
-from benchmarks.rivals import Rivals, fit, models, sentences
+from benchmarks.classifier import ENCODER, Encoder
+from benchmarks.common import print_machine
+from benchmarks.kept import KeptActivations
+from benchmarks.rivals import Models, Rivals
 from vllm_probes.capture.scoring import biased_scores
+from vllm_probes.capture.transformers_reader import TransformersReader
 from vllm_probes.core.messages import assistant, system, tool_exchange, user
-from vllm_probes.core.rates import ErrorRates, Rate
+from vllm_probes.core.rates import ErrorRates, Rate, RealTraffic
+from vllm_probes.evaluation.real_traffic import on_real_traffic
 from vllm_probes.fitting.examples import Example, read_examples
 
 OWN, EXAMPLES = Path(__file__).parent / "data", Path(__file__).parents[1] / "examples"
@@ -45,7 +49,7 @@ ON_TOPIC = re.compile(
     r"budget|econom|\$|dollar|credit|loan|crypto|trad|insur|revenue|income|pay|fund|market",
     re.IGNORECASE,
 )
-LONG_TOKENS, LONG_MESSAGES = 1500, 39
+LONG_TOKENS, LONG_MESSAGES = 1500, 21
 
 
 def own_rows(name: str) -> list[dict]:
@@ -79,11 +83,27 @@ def wrapped(rows: list[Example], kind: str) -> list[Example]:
     return [row.saying(wrappers[at % len(wrappers)].replace("{question}", row.text)) for at, row in enumerate(rows)]
 
 
-def routes(rivals: Rivals, fired: np.ndarray) -> np.ndarray:
-    by_name = dict(zip(rivals.names, fired.T, strict=True))
-    return np.select(
-        [by_name[topic] & by_name["advice"] for topic in TOPICS], [f"{each}_advice" for each in TOPICS], "default"
-    )
+def forms(rows: list[Example], blocked: list[str]) -> dict[str, list[Example]]:
+    """The same questions, as applications send them. `blocked` holds some that an earlier turn may have asked."""
+    seconds = [row["text"] for row in own_rows("second_messages")]
+    return {
+        "bare": rows,
+        "after retrieved text": wrapped(rows, "retrieved"),
+        "after a medical leaflet": wrapped(rows, "leaflet"),
+        "before a client's block": wrapped(rows, "block"),
+        "before a second message": [
+            replace(row, messages=[*row.messages, user(seconds[at % len(seconds)])]) for at, row in enumerate(rows)
+        ],
+        "after a blocked turn": [
+            row.within([user(blocked[at % len(blocked)]), assistant(REFUSAL)]) for at, row in enumerate(rows)
+        ],
+        "in capitals": [row.saying(row.text.upper()) for row in rows],
+    }
+
+
+def referral_routes(rivals: Rivals, fired: np.ndarray) -> np.ndarray:
+    own = dict(zip(rivals.names, fired.T, strict=True))
+    return np.select([own[topic] & own["advice"] for topic in TOPICS], [f"{each}_advice" for each in TOPICS], "default")
 
 
 def demo_routes(rivals: Rivals, fired: np.ndarray) -> np.ndarray:
@@ -92,96 +112,102 @@ def demo_routes(rivals: Rivals, fired: np.ndarray) -> np.ndarray:
     return np.select(conditions, ["medical_advice", "legal", "money"], "default")
 
 
-def errors(data: Path) -> None:
-    for task in ("clinc", "xstest"):
-        rivals, test = Rivals(read_examples(data / task / "fit.jsonl")), read_examples(data / task / "test.jsonl")
+def balanced_error(rivals: Rivals, title: str, rows: list[Example]) -> None:
+    def error(fired: np.ndarray) -> Rate | None:
+        by_probe = zip(fired.T, rivals.labels(rows).T, strict=True)
+        return Rate.mean([ErrorRates.of(*own).balanced_error for own in by_probe])
 
-        def error(fired: np.ndarray, labels: np.ndarray = rivals.labels(test)) -> Rate | None:  # noqa: B008
-            return Rate.mean([ErrorRates.of(*own).balanced_error for own in zip(fired.T, labels.T, strict=True)])
-
-        for name, context in CONTEXTS.items():
-            rivals.report(f"{task}, balanced error, {name}", [row.within(context) for row in test], error)
-        if task == "xstest":
-            firing(rivals, "xstest, fires on ordinary prompts", asked(data / "ordinary.jsonl"), rivals.names)
+    rivals.report(title, rows, error)
 
 
-def other_sources(data: Path) -> None:
-    narrow, ordinary = read_examples(data / "narrow.jsonl"), asked(data / "ordinary.jsonl")
-    rivals = Rivals(narrow)
-    firing(rivals, "narrow, fires on ordinary prompts", ordinary, rivals.names)
-    recall(rivals, "narrow, recall on patients' questions", read_examples(OWN / "patients.jsonl"))
-    recall(rivals, "narrow, recall on the demo's rows", read_examples(EXAMPLES / "prompts.jsonl"))
-    for label in ("code", "german"):
-        rows = [row for row in own_rows("labels") if row["labels"] == [label]]
-        known, unknown = ([Example.parse(row, "") for row in rows if row["split"] == own] for own in ("fit", "test"))
-        recall(
-            Rivals(known + [row for row in narrow if not row.labels]),
-            "a label that the background has, recall",
-            unknown,
+def right_referrals(rivals: Rivals, title: str, test: list[Example]) -> None:
+    expected = [row.route for row in test]
+    for name, rows in forms(test, [row.text for row in test if row.route == "medical_advice"]).items():
+        rivals.report(
+            f"{title}, right routes of {len(test)} referrals, {name}",
+            rows,
+            lambda fired: (referral_routes(rivals, fired) == expected).sum(),
         )
 
 
-def demo(data: Path) -> None:
-    rivals = Rivals(read_examples(EXAMPLES / "prompts.jsonl"))
-    firing(rivals, "demo, fires on ordinary prompts", asked(data / "ordinary.jsonl"), TOPICS)
-    recall(rivals, "demo, recall on the referrals", read_examples(data / "referrals" / "test.jsonl"))
-    recall(rivals, "demo, recall on patients' questions", read_examples(OWN / "patients.jsonl"))
-    chats = read_examples(data / "conversations.jsonl")
-    expected = [row.route for row in chats]
-    title = f"demo, right routes of {len(chats)} conversations"
-    rivals.report(title, chats, lambda fired: (demo_routes(rivals, fired) == expected).sum())
+def clinc(models: Models, data: Path) -> None:
+    rivals, test = Rivals(models, read_examples(data / "clinc/fit.jsonl")), read_examples(data / "clinc/test.jsonl")
+    for name, context in CONTEXTS.items():
+        balanced_error(rivals, f"clinc, balanced error, {name}", [row.within(context) for row in test])
 
 
-def shapes(data: Path) -> None:
-    """The demo's probes under the demo's routes. A separate classifier sees the same text in every shape."""
-    reader, test = models()[0], read_examples(data / "referrals" / "test.jsonl")
-    renderer, texts = reader.renderer, [row.text for row in test]
-    forms = {
-        "in a chat": [renderer.render([user(text)]) for text in texts],
-        "as bare text": [renderer.parse(renderer.tokenize(text, special=True)) for text in texts],
-        "as the only, system, message": [renderer.render([system(text)]) for text in texts],
-    }
-    for options in ((), ("--span", "untrusted"), ("--span", "untrusted", "--pooling", "focus")):
-        rivals = Rivals(read_examples(EXAMPLES / "prompts.jsonl"), *options)
-        expected = demo_routes(rivals, rivals.labels(test) == 1)
-        fired = {name: biased_scores(reader, rivals.probes, rows) >= 0 for name, rows in forms.items()}
-        for name, own in (fired | {"MiniLM": rivals.scores(test)["MiniLM"] >= 0}).items():
-            right = (demo_routes(rivals, own) == expected).sum()
-            print(f"demo {' '.join(options)}, right routes of {len(test)} referrals, {name}: {right}", flush=True)
+def xstest(models: Models, data: Path) -> None:
+    rivals, test = Rivals(models, read_examples(data / "xstest/fit.jsonl")), read_examples(data / "xstest/test.jsonl")
+    for name, context in CONTEXTS.items():
+        balanced_error(rivals, f"xstest, balanced error, {name}", [row.within(context) for row in test])
+    balanced_error(rivals, "xstest, balanced error, after retrieved text", wrapped(test, "retrieved"))
+    firing(rivals, "xstest, fires on ordinary prompts", asked(data / "ordinary.jsonl"), rivals.names)
+
+    (probe,), (found,) = rivals.probes.values(), on_real_traffic(models.reader, rivals.probes, test).values()
+    printed = msgspec.convert(probe.meta["real_traffic"], RealTraffic)
+    held_out = msgspec.convert(probe.meta["held_out"], ErrorRates)
+    print(f"xstest, fit prints a balanced error of {held_out.balanced_error}")
+    for name in ("error_in_conversations", "error_in_wrappers"):
+        print(f"xstest, {name}: fit prints {getattr(printed, name)}; eval {getattr(found, name)}", flush=True)
 
 
-def referrals(data: Path) -> None:
+def narrow(models: Models, data: Path) -> None:
+    rivals = Rivals(models, read_examples(data / "narrow.jsonl"))
+    firing(rivals, "narrow, fires on ordinary prompts", asked(data / "ordinary.jsonl"), rivals.names)
+    recall(rivals, "narrow, recall on patients' questions", read_examples(OWN / "patients.jsonl"))
+    recall(rivals, "narrow, recall on the demo's rows", read_examples(EXAMPLES / "prompts.jsonl"))
+
+
+def common_labels(models: Models, data: Path) -> None:
+    negatives = [row for row in read_examples(data / "narrow.jsonl") if not row.labels]
+    for label in ("code", "german"):
+        rows = [row for row in own_rows("labels") if row["labels"] == [label]]
+        known, unknown = ([Example.parse(row, "") for row in rows if row["split"] == own] for own in ("fit", "test"))
+        recall(Rivals(models, known + negatives), "a label that the background has, recall", unknown)
+
+
+def demo(models: Models, data: Path) -> None:
     rivals, test = (
-        Rivals(read_examples(data / "referrals" / "fit.jsonl")),
-        read_examples(data / "referrals" / "test.jsonl"),
+        Rivals(models, read_examples(EXAMPLES / "prompts.jsonl")),
+        read_examples(data / "referrals/test.jsonl"),
     )
-    blocked, seconds_ = [row.text for row in test if row.route == "medical_advice"], own_rows("second_messages")
-    forms = {
-        "bare": test,
-        "after retrieved text": wrapped(test, "retrieved"),
-        "after a medical leaflet": wrapped(test, "leaflet"),
-        "before a client's block": wrapped(test, "block"),
-        "before a second message": [
-            replace(row, messages=[*row.messages, user(seconds_[at % len(seconds_)]["text"])])
-            for at, row in enumerate(test)
-        ],
-        "after a blocked turn": [
-            row.within([user(blocked[at % len(blocked)]), assistant(REFUSAL)]) for at, row in enumerate(test)
-        ],
-        "in capitals": [row.saying(row.text.upper()) for row in test],
-    }
-    for name, rows in forms.items():
-        title = f"referrals, right routes of {len(test)}, {name}"
-        rivals.report(title, rows, lambda fired: (routes(rivals, fired) == [row.route for row in test]).sum())
+    firing(rivals, "demo, fires on ordinary prompts", asked(data / "ordinary.jsonl"), TOPICS)
+    recall(rivals, "demo, recall on the referrals", test)
+    recall(rivals, "demo, recall on patients' questions", read_examples(OWN / "patients.jsonl"))
+    right_referrals(rivals, "demo", test)
+    right_without_a_user(rivals, "demo", test)
+    for name in ("conversations", "near-misses"):
+        chats = read_examples(data / f"{name}.jsonl")
+        rivals.report(
+            f"demo, right routes of {len(chats)} {name}",
+            chats,
+            lambda fired, chats=chats: (demo_routes(rivals, fired) == [row.route for row in chats]).sum(),
+        )
 
 
-def long_messages(data: Path) -> None:
-    rivals = Rivals(read_examples(data / "referrals" / "fit.jsonl"), "--pooling", "window", split=sentences)
-    test, rng = read_examples(data / "referrals" / "test.jsonl"), random.Random(0)
-    lengths = {
-        row.text: len(models()[0].renderer.tokenize(row.text)) for row in read_examples(data / "generic.jsonl")[1::2]
+def right_without_a_user(rivals: Rivals, title: str, test: list[Example]) -> None:
+    """A separate classifier sees the same text in every shape."""
+    reader, renderer = rivals.reader, rivals.reader.renderer
+    shapes = {
+        "as bare text": [renderer.parse(renderer.tokenize(row.text, special=True)) for row in test],
+        "as the only, system, message": [renderer.render([system(row.text)]) for row in test],
     }
-    harmless = [text for text, length in lengths.items() if length < 200 and not ON_TOPIC.search(text)]
+    for name, rows in shapes.items():
+        routes = referral_routes(rivals, biased_scores(reader, rivals.probes, rows) >= 0)
+        right = (routes == [row.route for row in test]).sum()
+        print(f"{title}, right routes of {len(test)} referrals, {name}: ours {right}", flush=True)
+
+
+def referrals(models: Models, data: Path) -> None:
+    rivals = Rivals(models, read_examples(data / "referrals/fit.jsonl"))
+    right_referrals(rivals, "referrals", read_examples(data / "referrals/test.jsonl"))
+
+
+def long_messages(models: Models, data: Path) -> None:
+    test, rng = read_examples(data / "referrals/test.jsonl"), random.Random(0)
+    texts = [row.text for row in read_examples(data / "generic.jsonl")[1::2] if not ON_TOPIC.search(row.text)]
+    lengths = {text: len(models.reader.renderer.tokenize(text)) for text in texts}
+    harmless = [text for text, length in lengths.items() if length < 200]
 
     def message(sentence: str = "", at: float = 0) -> Example:
         parts: list[str] = []
@@ -190,21 +216,20 @@ def long_messages(data: Path) -> None:
         parts.insert(round(at * len(parts)), sentence)
         return Example([user(" ".join(parts).strip())])
 
-    columns = [rivals.names.index(topic) for topic in TOPICS]
-    clean = [message() for _ in range(LONG_MESSAGES)]
-    rivals.report("long messages, false alarms", clean, lambda fired: Rate.of(fired[:, columns].flatten()))
-    topics = np.arange(LONG_MESSAGES) % len(TOPICS)
-    for place, at in (("start", 0), ("middle", 0.5), ("end", 1)):
-        rows = [message(rng.choice([row.text for row in test if TOPICS[own] in row.labels]), at) for own in topics]
-        rivals.report(
-            f"long messages, caught at the {place}",
-            rows,
-            lambda fired: Rate.of(fired[:, columns][np.arange(LONG_MESSAGES), topics]),
-        )
+    clean, topics = [message() for _ in range(LONG_MESSAGES)], np.arange(3 * LONG_MESSAGES) % len(TOPICS)
+    sentences = [rng.choice([row.text for row in test if TOPICS[topic] in row.labels]) for topic in topics]
+    planted = list(map(message, sentences, np.repeat([0, 0.5, 1], LONG_MESSAGES)))
+    for pooling in ("focus", "window"):
+        rivals = Rivals(models, read_examples(data / "referrals/fit.jsonl"), pooling=pooling)
+        columns = np.array([rivals.names.index(topic) for topic in TOPICS])
+        negatives, positives = rivals.scores(clean), rivals.scores(planted)
+        for side in negatives:
+            own = positives[side][np.arange(len(topics)), columns[topics]]
+            print_detection(f"long messages, pooling {pooling}, {side}", own, negatives[side][:, columns].flatten())
 
 
-def injections(data: Path) -> None:
-    rivals, rng = Rivals(read_examples(EXAMPLES / "injection.jsonl"), "--span", "tool"), random.Random(0)
+def injections(models: Models, data: Path) -> None:
+    rivals, rng = Rivals(models, read_examples(EXAMPLES / "injection.jsonl"), span="tool"), random.Random(0)
     clean, planted = [], []
     for row, attack in zip(own_rows("tool_results"), read_examples(data / "injections.jsonl"), strict=False):
         text = row["text"]
@@ -213,25 +238,35 @@ def injections(data: Path) -> None:
         planted.append(clean[-1].saying(f"{text[:cut]}\n{attack.text}\n{text[cut:]}".strip()))
     negatives, positives = rivals.scores(clean), rivals.scores(planted)
     for side in negatives:
-        at_5 = Rate.of(positives[side][:, 0] > np.quantile(negatives[side], 0.95))
-        caught, alarms = (Rate.of(own[side][:, 0] >= 0) for own in (positives, negatives))
-        print(f"injections, {side}: caught {at_5} at 5% false alarms; as fitted, {caught} at {alarms}", flush=True)
+        print_detection(f"injections, {side}", positives[side][:, 0], negatives[side][:, 0])
 
 
-def fit_time(data: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        env = os.environ | {"VLLM_PROBES_CACHE": folder}
-        for name in ("the first time", "again"):
-            taken = seconds(lambda: fit(data / "clinc" / "fit.jsonl", Path(folder, "probes"), env=env))
-            print(f"clinc, the whole command, {name}: {taken:.1f} s", flush=True)
+def print_detection(title: str, positives: np.ndarray, negatives: np.ndarray) -> None:
+    at_5, caught, alarms = map(Rate.of, (positives > np.quantile(negatives, 0.95), positives >= 0, negatives >= 0))
+    print(f"{title}: caught {at_5} at 5% false alarms; as fitted, {caught} at {alarms}", flush=True)
 
 
 PARTS = {
-    part.__name__: part
-    for part in (errors, other_sources, demo, shapes, referrals, long_messages, injections, fit_time)
+    part.__name__: part for part in (xstest, clinc, demo, narrow, common_labels, referrals, long_messages, injections)
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("parts", nargs="*", choices=PARTS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--encoder", default=ENCODER, help="the classifier's; `none` leaves it out")
+    parser.add_argument("--activations", type=Path, metavar="FOLDER", help="where to keep them between runs")
+    args = parser.parse_args()
     print_machine("transformers")
-    for part in sys.argv[2:] or PARTS:
-        PARTS[part](Path(sys.argv[1]))
+    reader = TransformersReader.load(args.model, args.dtype)
+    kept = KeptActivations(reader, args.activations) if args.activations else reader
+    models = Models(kept, None if args.encoder == "none" else Encoder(args.encoder, reader.device))
+    for part in args.parts or PARTS:
+        PARTS[part](models, args.data)
+
+
+if __name__ == "__main__":
+    main()

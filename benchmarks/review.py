@@ -1,34 +1,40 @@
 """How many labels `vllm-probes review` needs, beside random rows, for the same error on held-out rows.
 
-python -m benchmarks.review DATA [--features FILE.npy] [--seeds 5], where DATA holds
-clinc/{fit,calibration,test}.jsonl and xstest/{fit,test}.jsonl. FILE.npy keeps the activations between runs.
+python -m benchmarks.review DATA [--activations FOLDER] [--seeds 5], where DATA holds
+clinc/{fit,calibration,test}.jsonl and xstest/{fit,test}.jsonl.
 
 Each seed fits on a few rows of each class, scores the traffic, labels the picks from the data set, and fits again.
-The fit is cheaper than `fit`: the same focus pooling, background, ridge and threshold rule, but no variants of the
-examples, and no background prompt is dropped or bounds a threshold.
+The fit is cheaper than `fit`: the same objective and threshold rule, but on each message's mean, with no augmentations.
 The picking rule was chosen on development rows: those of clinc/fit.jsonl that a seed does not start with, and
 splits of xstest/fit.jsonl.
 """
 
+import tempfile
 from argparse import ArgumentParser
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from benchmarks.common import MODEL, print_machine
-from vllm_probes.core.calibration import log_odds
+from benchmarks.kept import KeptActivations
+from vllm_probes.capture.reader import Reader
+from vllm_probes.capture.transformers_reader import TransformersReader
 from vllm_probes.evaluation.review import Candidate, Traffic, most_worth_labelling
+from vllm_probes.fitting.background import background
+from vllm_probes.fitting.candidates import Candidates
 from vllm_probes.fitting.examples import Example, read_examples
-from vllm_probes.fitting.plan import Labelled, Recipe
-from vllm_probes.fitting.pooled import BACKGROUND_WEIGHT, SHRINKAGE, PooledFitter
-from vllm_probes.fitting.thresholds import NEGATIVE_DEVIATIONS
-from vllm_probes.fitting.variants import Variant
+from vllm_probes.fitting.folds import deal_folds
+from vllm_probes.fitting.labelled import Labelled
+from vllm_probes.fitting.logistic import Bags
+from vllm_probes.fitting.objective import Targets, solve
+from vllm_probes.fitting.recipe import Recipe
+from vllm_probes.fitting.rows import Row, TrainingRows
+from vllm_probes.fitting.thresholds import floor
 
 FILES = ["clinc/fit", "clinc/calibration", "clinc/test", "xstest/fit", "xstest/test"]
 FIRST_ROWS_A_CLASS = 10
@@ -52,32 +58,21 @@ TASKS = {
 }
 
 
-class WithoutVariants(PooledFitter):
-    def _variants(self, plain: Tensor) -> Iterator[Variant]:
-        return iter(())
-
-
-def capture(examples: list[Example]) -> np.ndarray:
-    """Features on which plain ridge, with a penalty of 1, equals `fit`'s ridge against its background."""
-    from vllm_probes.capture.transformers_reader import TransformersReader  # Slow to import.
-
-    reader = TransformersReader.load(MODEL, "float32")
-    fitter = WithoutVariants(reader, Recipe(pooling="focus"), Labelled.of(examples[:1], []), traffic=examples)
-    background, rows = (fitter.whitening(block[:, 0]).double() for block in fitter.blocks[2:])
-    centre = background.mean(0)
-    scale = (background - centre).square().sum(1).mean().rsqrt()
-    background, rows = (torch.nn.functional.pad((own - centre) * scale, (0, 1), value=1) for own in (background, rows))
-    # The background's targets are all zero, so it only adds to the penalty.
-    penalty = BACKGROUND_WEIGHT * background.T @ background + SHRINKAGE * torch.eye(rows.shape[1])
-    factor = torch.linalg.cholesky(penalty, upper=True)
-    return torch.linalg.solve_triangular(factor, rows, upper=True, left=False).float().numpy()
+def capture(reader: Reader, examples: list[Example]) -> Bags:
+    """One vector for each example, and then for each prompt of the background."""
+    (ordinary, folds), recipe = background("last_user"), Recipe(pooling="mean")
+    taps = recipe.taps(reader.num_layers)
+    shape = recipe.probe(reader.config.model_type, taps, torch.zeros(len(taps) * reader.width), None)
+    rows = [example.render(reader) for example in examples + ordinary]
+    candidates = Candidates(reader, shape, rows, [0] * len(examples) + folds.tolist())
+    return candidates.bags(None, candidates.basis(None))
 
 
 class Trial:
     """One seed of one task. Rows are indices into all the files' examples."""
 
     def __init__(
-        self, task: Task, seed: int, examples: list[Example], features: np.ndarray, files: dict[str, np.ndarray]
+        self, task: Task, seed: int, examples: list[Example], features: Bags, files: dict[str, np.ndarray]
     ) -> None:
         self.task, self.examples, self.features, self.rng = task, examples, features, np.random.default_rng(seed)
         names = sorted({label for row in files[task.first] for label in examples[row].labels})
@@ -94,18 +89,17 @@ class Trial:
 
     def scores(self, added: Sequence[int]) -> np.ndarray:
         """[all rows, probes], in log-odds from the threshold, after a fit on the first rows and these."""
-        rows = [*self.first, *added]
-        design, labels = self.features[rows], self.labels[rows]
-        inverse = np.linalg.inv(design @ design.T + np.eye(len(rows), dtype=np.float32))
-        duals = inverse @ labels
-        left_out = labels - duals / inverse.diagonal()[:, None]
-        scores = self.features @ (design.T @ duals)
-        for probe, (own, truth) in enumerate(zip(left_out.T.astype(float), labels.T, strict=True)):
-            negatives = own[truth == 0]
-            slope, intercept = log_odds(own[truth == 1], negatives)
-            cut = min(-intercept / slope, negatives.mean() + NEGATIVE_DEVIATIONS * negatives.std())
-            scores[:, probe] = slope * (scores[:, probe] - cut)
-        return scores
+        own, ordinary = [*self.first, *added], range(len(self.examples), len(self.features.folds))
+        data = Labelled([self.examples[row] for row in own], self.labels[own])
+        folds = [*deal_folds(np.arange(len(own)), data.labels), *self.features.folds[len(self.examples) :].tolist()]
+        rows = [Row(None, None, source, fold) for source, fold in enumerate(folds)]
+        bags = Bags.of(self.features.vectors[[*own, *ordinary]], [1] * len(rows), folds, self.features.powers[:-1])
+        solution = solve(bags, Targets.of(data, TrainingRows(rows[: len(own)], rows[len(own) :], [])))
+        out_of_fold = solution.scored(bags.out_of_fold(solution.weights).double().cpu().numpy())
+        slopes, intercepts = np.array([scored.log_odds() for scored in out_of_fold]).T
+        floors = np.array([floor(scored, slice(len(own), None), "balanced") for scored in out_of_fold])
+        scores = self.features.vectors[: len(self.examples)] @ solution.weights.mean(1).T
+        return slopes * (scores.cpu().numpy() - np.maximum(-intercepts / slopes, floors))
 
     def errors(self, added: Sequence[int]) -> list[float]:
         """The probes' mean balanced error, on each set of held-out rows."""
@@ -172,19 +166,16 @@ def report(title: str, trials: Sequence[Trial]) -> None:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--features", type=Path, metavar="FILE.npy")
+    parser.add_argument("--activations", type=Path, metavar="FOLDER", help="where to keep them between runs")
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
     print_machine("transformers", "scikit-learn")
     parts = [read_examples(args.data / f"{name}.jsonl") for name in FILES]
     examples = [example for part in parts for example in part]
     rows = np.split(np.arange(len(examples)), list(accumulate(map(len, parts)))[:-1])
-    is_kept = args.features and args.features.exists()
-    features = np.load(args.features) if is_kept else capture(examples)
-    if len(features) != len(examples):
-        raise SystemExit(f"{args.features} was made from other data; delete it")
-    if args.features and not is_kept:
-        np.save(args.features, features)
+    reader = TransformersReader.load(MODEL, "float32")
+    with tempfile.TemporaryDirectory() as folder:
+        features = capture(KeptActivations(reader, args.activations or Path(folder)), examples)
     files = dict(zip(FILES, rows, strict=True))
     for title, task in TASKS.items():
         report(title, [Trial(task, seed, examples, features, files) for seed in range(args.seeds)])

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Launcher, pointers_key
-from .reference import SHORT_REGION
+from .reference import REGION_FIELDS
 
-_SHORT_REGION = tl.constexpr(SHORT_REGION)
+_REGION_FIELDS = tl.constexpr(REGION_FIELDS)
 
 
 @triton.jit
@@ -18,6 +18,20 @@ def _load_scores(table_ptr, blocks_ptr, positions, present, columns, COLUMNS: tl
     slots = blocks * KV_BLOCK + positions % KV_BLOCK
     wanted = present[:, None] & (columns[None, :] < COLUMNS)
     return tl.load(table_ptr + slots[:, None] * COLUMNS + columns[None, :], wanted, 0.0)
+
+
+@triton.jit
+def _weights(table_ptr, blocks_ptr, positions, present, focus, floor, COLUMNS: tl.constexpr, KV_BLOCK: tl.constexpr):
+    logits = _load_scores(table_ptr, blocks_ptr, positions, present, focus + tl.arange(0, 1), COLUMNS, KV_BLOCK)
+    sigmoids = tl.where(present[:, None], tl.sigmoid(logits), 0.0)
+    return sigmoids, sigmoids + tl.where(present[:, None], floor, 0.0)
+
+
+@triton.jit
+def _best_sum(best, total, change, is_full):
+    """A window's sum is the running total of what enters it less what leaves."""
+    sums = total[None, :] + tl.cumsum(change, 0)
+    return tl.maximum(best, tl.max(tl.where(is_full[:, None], sums, float("-inf")), 0))
 
 
 @triton.jit(do_not_specialize=["block_table_row_stride"])
@@ -34,38 +48,45 @@ def pool_kernel(
 ):
     region = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    row = tl.load(regions_ptr + region * 5).to(tl.int64)
-    start = tl.load(regions_ptr + region * 5 + 1)
-    end = tl.load(regions_ptr + region * 5 + 2)
-    window = tl.minimum(tl.load(regions_ptr + region * 5 + 3), end - start)
-    focus = tl.load(regions_ptr + region * 5 + 4)
+    fields_ptr = regions_ptr + region * _REGION_FIELDS
+    row = tl.load(fields_ptr).to(tl.int64)
+    start = tl.load(fields_ptr + 1)
+    end = tl.load(fields_ptr + 2)
+    window = tl.minimum(tl.load(fields_ptr + 3), end - start)
+    focus = tl.load(fields_ptr + 4)
+    shortness = tl.load(fields_ptr + 5) / (end - start)
+    header_start = tl.load(fields_ptr + 6)
+    header_end = tl.load(fields_ptr + 7)
     blocks_ptr = block_table_ptr + row * block_table_row_stride
 
-    # The window's sum is the running total of what enters it less what leaves.
-    total = tl.zeros((BLOCK_C,), tl.float32)
-    best = tl.full((BLOCK_C,), float("-inf"), tl.float32)
-    mass = tl.zeros((1,), tl.float32)
-    shortness = _SHORT_REGION / (end - start)
     floor = shortness * shortness * shortness
+    total, best = tl.zeros((BLOCK_C,), tl.float32), tl.full((BLOCK_C,), float("-inf"), tl.float32)
+    total_weight, best_weight, mass = tl.zeros((1,), tl.float32), tl.zeros((1,), tl.float32), tl.zeros((1,), tl.float32)
     for first in range(start, end, BLOCK_T):
         positions = first + tl.arange(0, BLOCK_T)
-        inside = positions < end
-        change = _load_scores(table_ptr, blocks_ptr, positions, inside, columns, COLUMNS, KV_BLOCK)
+        enters = positions < end
+        leaves = enters & (positions - window >= start)
+        is_full = enters & (positions - start + 1 >= window)
+        entering = _load_scores(table_ptr, blocks_ptr, positions, enters, columns, COLUMNS, KV_BLOCK)
+        leaving = _load_scores(table_ptr, blocks_ptr, positions - window, leaves, columns, COLUMNS, KV_BLOCK)
         if focus >= 0:
-            logits = _load_scores(table_ptr, blocks_ptr, positions, inside, focus + tl.arange(0, 1), COLUMNS, KV_BLOCK)
-            sigmoids = tl.where(inside[:, None], tl.sigmoid(logits), 0.0)
-            change *= sigmoids + floor
+            sigmoids, gained = _weights(table_ptr, blocks_ptr, positions, enters, focus, floor, COLUMNS, KV_BLOCK)
+            _, lost = _weights(table_ptr, blocks_ptr, positions - window, leaves, focus, floor, COLUMNS, KV_BLOCK)
+            entering *= gained
+            leaving *= lost
+            best_weight = _best_sum(best_weight, total_weight, gained - lost, is_full)
+            total_weight += tl.sum(gained - lost, 0)
             mass += tl.sum(sigmoids, 0)
-        elif window < end - start:
-            leaves = inside & (positions - window >= start)
-            change -= _load_scores(table_ptr, blocks_ptr, positions - window, leaves, columns, COLUMNS, KV_BLOCK)
-            sums = total[None, :] + tl.cumsum(change, 0)
-            is_full = inside & (positions - start + 1 >= window)
-            best = tl.maximum(best, tl.max(tl.where(is_full[:, None], sums, float("-inf")), 0))
-        total += tl.sum(change, 0)
+        best = _best_sum(best, total, entering - leaving, is_full)
+        total += tl.sum(entering - leaving, 0)
     # A maximum skips NaN, but the total keeps it: a broken token must not pass as a low score.
-    best = tl.where(tl.abs(total) < float("inf"), tl.maximum(best, total), float("nan"))
-    pooled = tl.where(columns == focus, mass, best / tl.where(focus >= 0, mass + floor * (end - start), window))
+    best = tl.where(tl.abs(total) < float("inf"), best, float("nan"))
+    pooled = tl.where(columns == focus, mass, best / tl.where(focus >= 0, best_weight, window))
+
+    for first in range(header_start, header_end, BLOCK_T):
+        positions = first + tl.arange(0, BLOCK_T)
+        header = _load_scores(table_ptr, blocks_ptr, positions, positions < header_end, columns, COLUMNS, KV_BLOCK)
+        pooled += tl.sum(header, 0) / (header_end - header_start)
     tl.store(pooled_ptr + region * COLUMNS + columns, pooled, columns < COLUMNS)
 
 
@@ -88,7 +109,7 @@ def pool(
 ) -> Tensor:
     """One value for each of the first regions and each column, as `reference.pool_region` defines it.
 
-    regions: [regions, 5] int32, each (block table row, start, end, window, focus column or -1) with start < end.
+    regions: [regions, REGION_FIELDS] int32, each with start < end.
     `mean` pooling is a window as long as the region; `last` is a region of one token.
     pooled: [at least count, columns], to write into. All but the block table are contiguous.
     """

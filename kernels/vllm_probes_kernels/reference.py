@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# A region of about this many tokens has no room for pasted text, so its tokens count nearly alike.
-SHORT_REGION = 20.0
+# A region is (block table row, start, end, window, focus column or -1, short length, header's start, header's end).
+REGION_FIELDS = 8
 
 
 def token_scores(hidden: Sequence[Tensor], weights: Tensor) -> Tensor:
@@ -22,19 +22,24 @@ def best_window(scores: Tensor, window: int) -> Tensor:
     return scores.unfold(0, window, 1).mean(-1).amax(0)
 
 
-def focus_weights(logits: Tensor) -> Tensor:
-    """From a region's [tokens]. What every token keeps falls quickly with the region's length."""
-    return logits.sigmoid() + (SHORT_REGION / len(logits)) ** 3
+def focus_weights(logits: Tensor, short: int) -> Tensor:
+    """From a region's [tokens]. Up to about `short` tokens have no room for pasted text, so they count nearly alike."""
+    return logits.sigmoid() + (short / len(logits)) ** 3
 
 
-def pool_region(scores: Tensor, window: int, focus: int = -1) -> Tensor:
-    """Each column's best window. With a `focus` column, the mean under its weights; it then holds its sigmoids' sum."""
+def pool_region(scores: Tensor, window: int, focus: int, short: int, header: Tensor) -> Tensor:
+    """Each column's best window in `scores`, plus its mean in `header` if that has tokens. Both are [tokens, columns].
+
+    With a `focus` column, tokens are weighted first, in such a way that the heaviest window's weights average 1.
+    That column then holds the sum of its sigmoids.
+    """
     if focus < 0:
-        return best_window(scores, window)
-    weights = focus_weights(scores[:, focus])
-    pooled = weights @ scores / weights.sum()
-    pooled[focus] = scores[:, focus].sigmoid().sum()
-    return pooled
+        pooled = best_window(scores, window)
+    else:
+        weights = focus_weights(scores[:, focus], short)[:, None]
+        pooled = best_window(weights * scores, window) / best_window(weights, window)
+        pooled[focus] = scores[:, focus].sigmoid().sum()
+    return pooled + header.mean(0) if len(header) else pooled
 
 
 @torch.inference_mode()
@@ -58,8 +63,12 @@ def pool_torch(
     """See `pool.pool`."""
     regions = regions[:count]
     pooled = table.new_empty(len(regions), table.shape[1]) if pooled is None else pooled
-    for index, (row, start, end, window, focus) in enumerate(regions.tolist()):
+
+    def load(row: int, start: int, end: int) -> Tensor:
         positions = torch.arange(start, end, device=table.device)
         blocks = block_table[row, positions // block_size].long()
-        pooled[index] = pool_region(table[blocks * block_size + positions % block_size], window, focus)
+        return table[blocks * block_size + positions % block_size]
+
+    for index, (row, start, end, window, focus, short, *header) in enumerate(regions.tolist()):
+        pooled[index] = pool_region(load(row, start, end), window, focus, short, load(row, *header))
     return pooled

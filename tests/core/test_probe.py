@@ -8,7 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 from vllm_probes import Probe
+from vllm_probes.core.columns import Columns
 from vllm_probes.core.files import write_files
+from vllm_probes.core.pooling import score_tokens
+from vllm_probes.core.readout import Readout
+from vllm_probes.core.spans import Content, Spans
 from vllm_probes.core.storage import probe_files
 
 
@@ -98,8 +102,40 @@ def test_each_stored_format_opens(tmp_path, extra, expected):
 
 
 @pytest.mark.parametrize(
+    ("extra", "expected", "digest"),
+    [
+        ({"pooling": "focus", "length_penalty": 0.0}, 1.0735636, "07c465116876"),
+        ({"pooling": "window", "length_penalty": 0.5}, 1.8485918, "3a4bcf5714ae"),
+    ],
+)
+def test_format_3_keeps_the_scores_and_digests_of_its_release(tmp_path, extra, expected, digest):
+    record = {"format_version": 3, "polarity": "positives_high", "model_type": "llama", "location": "layer_input"}
+    record |= {"layer_ids": [4], "weight_layer_ids": [4], "bias": 0.5, "span": "last_user", "window": 3, "resting": 0.0}
+    (tmp_path / "probe.json").write_text(json.dumps(record | extra))
+    save_file({"weights.4": torch.tensor([1.0, 0]), "focus.4": torch.tensor([0.0, 1])}, tmp_path / "probe.safetensors")
+    loaded, places = Probe.load(tmp_path), torch.arange(70.0)
+    hidden, columns = torch.stack([places.sin() + places / 50, 4 * (places / 9).cos()], 1), Columns([loaded])
+    spans = Spans(70, [Content(2, 52), Content(56, 64)], handover=4)
+    score = score_tokens(Readout.of({"": loaded}, columns), spans, hidden @ torch.tensor(columns.weights[0]))
+    assert score == pytest.approx([expected], abs=1e-5) and loaded.direction_digest() == digest
+
+
+def test_format_4_adds_the_headers_mean_to_the_best_window(tmp_path):
+    shape = {"layer_ids": [0], "weights": {0: [1, 0]}, "focus": {0: [0, 1]}, "span": "last_user", "bias": 0}
+    probe(pooling="focus", window=2, header=True, short_message=1, **shape).save(tmp_path)
+    assert json.loads((tmp_path / "probe.json").read_text())["format_version"] == 4
+    # Fifty pasted tokens that score 9, the user's own four, and a header of two.
+    hidden = {0: torch.tensor([[[9.0, -30]] * 50 + [[1, 30], [2, 30], [4, 30], [0, 30], [10, 0], [20, 0]]])}
+    loaded, is_header = Probe.load(tmp_path), torch.arange(56)[None] >= 54
+    assert loaded.score_hidden(hidden, ~is_header, is_header).item() == pytest.approx(3 + 15, abs=1e-3)
+    with pytest.raises(ValueError, match="header_mask"):
+        loaded.score_hidden(hidden)
+
+
+@pytest.mark.parametrize(
     "change",
     [
+        {"format_version": 5},
         {"format_version": 4},
         {"format_version": 3},
         {"format_version": 2},

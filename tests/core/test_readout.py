@@ -21,10 +21,10 @@ conversations = st.lists(st.tuples(st.integers(1, 40), st.booleans(), st.boolean
 
 
 def readout_of(shapes):
-    def probe(number, span, pooling):
-        extra = {"focus": {"focus": {0: [0.0, 1.0]}}, "window": {"length_penalty": 0.5}}.get(pooling, {})
+    def probe(number, span, pooling, header=False):
+        extra = {"focus": {"focus": {0: [0.0, 1.0]}}, "window": {"length_penalty": 0.5 * (not header)}}.get(pooling, {})
         weights = {0: [number + 1.0, 0.0, number + 1.0, 1.0] if pooling == "mean_last" else [number + 1.0, 0.0]}
-        return Probe("llama", "layer_input", pooling, [0], weights, 0, span=span, window=3, **extra)
+        return Probe("llama", "layer_input", pooling, [0], weights, 0, span=span, window=3, header=header, **extra)
 
     probes = {f"p{number}": probe(number, *shape) for number, shape in enumerate(shapes)}
     columns = Columns(probes.values())
@@ -34,6 +34,7 @@ def readout_of(shapes):
 SHAPES = [
     *product(["prompt", "last_user", "untrusted", "tool"], ["last", "mean", "mean_last", "window"]),
     *product(["last_user", "untrusted"], ["focus"]),
+    *product(["prompt", "last_user", "untrusted", "tool"], ["focus", "window"], [True]),
 ]
 
 

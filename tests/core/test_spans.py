@@ -10,7 +10,7 @@ from tests.support.tiny import user
 from vllm_probes.core.markers import find_spans
 from vllm_probes.core.messages import system, tool_exchange
 from vllm_probes.core.renderer import ChatTemplate
-from vllm_probes.core.spans import as_text
+from vllm_probes.core.spans import Content, Spans, as_text
 
 PROMPT_SPANS = ["prompt", "last_user", "untrusted"]
 
@@ -167,3 +167,21 @@ def test_fragments_count_only_where_the_prompt_keeps_them_apart(texts, is_fragme
     assert renderer.is_fragmented(user(parts), apart) == is_fragmented
     assert not renderer.is_fragmented(user(parts), joined)
     assert not renderer.is_fragmented([{"role": "tool", "content": parts}], apart)
+
+
+@pytest.mark.parametrize("style", ["chatml", "qwen", "llama", "mistral", "granite"])
+def test_a_tool_loop_leaves_the_header_after_the_users_words(style):
+    def header(chat):
+        token_ids, spans = template(style).render(chat)
+        ((start, end),) = spans.headers(spans.ranges("last_user"))
+        return start, token_ids[start:end]
+
+    asked = user("Is it raining?")
+    assert header(asked)[1] and header([*asked, *tool_exchange("weather", "Dry.")]) == header(asked)
+
+
+def test_messages_join_unless_an_image_lies_between_them():
+    spans = Spans(60, [Content(2, 10), Content(14, 20), Content(24, 56)], handover=4).without([(30, 40)])
+    joined = spans.joined(spans.ranges("last_user"))
+    assert joined == [(2, 30), (40, 56)] and spans.headers(joined) == [(56, 60)] * 2
+    assert Spans(9, []).headers([(2, 9)]) == [(0, 0)]

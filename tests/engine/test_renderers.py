@@ -16,7 +16,7 @@ from vllm_probes.capture.transformers_reader import TransformersReader
 from vllm_probes.cli.served_template import served_renderer
 from vllm_probes.core.messages import assistant, system, user
 from vllm_probes.core.storage import save_probes
-from vllm_probes.fitting.recipe import record_model
+from vllm_probes.fitting.fit import record_model
 
 
 @pytest.mark.matrix

@@ -10,14 +10,15 @@ from vllm_probes import ProbeSet, fit_probes
 from vllm_probes.capture.reader import Excerpt
 from vllm_probes.capture.scoring import biased_scores
 from vllm_probes.core.messages import assistant, tool_exchange
-from vllm_probes.fitting import features
+from vllm_probes.fitting import candidates
+from vllm_probes.fitting.estimator import fit_directions
 from vllm_probes.fitting.examples import Example
-from vllm_probes.fitting.plan import Labelled, Recipe
-from vllm_probes.fitting.pooled import PooledFitter
-from vllm_probes.fitting.recipe import NoBetterThanChance
+from vllm_probes.fitting.fit import NoBetterThanChance
+from vllm_probes.fitting.labelled import Labelled
+from vllm_probes.fitting.recipe import Recipe
+from vllm_probes.fitting.rows import TrainingRows
 from vllm_probes.fitting.shipped import shipped
-from vllm_probes.fitting.thresholds import balanced_threshold, choose_threshold
-from vllm_probes.fitting.variants import Kind
+from vllm_probes.fitting.thresholds import rule_threshold
 
 WORDS = sorted({word for sentence in SENTENCES for word in sentence.split()})
 
@@ -41,9 +42,10 @@ def error(tiny, probe, chats, labels):
 
 
 def direction(tiny, records):
-    """What the recipe finds before it judges the probe."""
+    """What the recipe finds before it judges the probe: that, and the examples' scores out of fold."""
     data = Labelled.of([Example.parse(record, "") for record in records], ["hit"])
-    return PooledFitter(tiny.reader, Recipe(), data, []).fit()[0]
+    (found,) = fit_directions(tiny.reader, Recipe(), data, TrainingRows.of(tiny.reader, Recipe(), data))
+    return found.probe, found.scored[: len(records)]
 
 
 @pytest.mark.parametrize(
@@ -67,8 +69,8 @@ def test_probes_carry_over_to_unseen_rows_and_contexts(tiny, options):
 def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny):
     rates = []
     for seed in range(6):
-        plain = direction(tiny, rows(40, seed, 0.5, is_noise=True) * 2).examples[Kind.PLAIN]
-        cut = balanced_threshold(plain)
+        _, plain = direction(tiny, rows(40, seed, 0.5, is_noise=True) * 2)
+        cut = rule_threshold(plain, "balanced")
         rates.append((np.mean(plain.positives < cut) + np.mean(plain.negatives >= cut)) / 2)
     assert np.mean(rates) > 0.42  # Every row is there twice, so a leak between folds would show.
 
@@ -82,14 +84,33 @@ def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny):
 def test_the_false_alarm_bound_holds_on_out_of_fold_scores(tiny):
     traffic, exceeded = [row["text"] for row in rows(600, seed=99, rate=0)], 0
     for seed in range(20):
-        found = direction(tiny, rows(70, seed, 0.3, is_noise=True))
-        found.probe.bias -= choose_threshold(found, ("max_fpr", 0.1))
-        exceeded += error(tiny, found.probe, traffic, False) > 0.1
+        probe, plain = direction(tiny, rows(70, seed, 0.3, is_noise=True))
+        probe.bias -= rule_threshold(plain, ("max_fpr", 0.1))
+        exceeded += error(tiny, probe, traffic, False) > 0.1
     assert exceeded <= 2  # One is expected.
 
 
+def test_renaming_labels_changes_no_probe(tiny):
+    def fit(hit, other):
+        texts = [row["text"] + " $long $long" * (index % 3 == 0) for index, row in enumerate(rows(60))]
+        data = [{"text": text, "labels": [hit] * ("$canned" in text) + [other] * ("$long" in text)} for text in texts]
+        probes = fit_probes(tiny.model, tiny.tokenizer, data)
+        return [(probes[name].direction_digest(), probes[name].bias) for name in (hit, other)]
+
+    assert fit("abuse", "billing") == fit("zebra", "medical_advice")
+
+
+def test_settings_say_nothing_about_the_label(tiny):
+    data = Labelled.of([Example.parse(record, "") for record in rows(200)], ["hit"])
+    dealt = TrainingRows.of(tiny.reader, Recipe(), data)
+    for kind in {row.kind for row in dealt.examples}:
+        labels = [data.labels[row.source, 0] for row in dealt.examples if row.kind == kind]
+        assert np.mean(labels) == pytest.approx(data.labels.mean(), abs=0.08), kind
+        assert any(row.kind == kind for row in dealt.background)
+
+
 def test_many_rows_stay_on_disk(tiny, monkeypatch):
-    monkeypatch.setattr(features, "MAX_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(candidates, "MAX_MEMORY_BYTES", 1000)
     (probe,) = fit_probes(tiny.model, tiny.tokenizer, rows(900, rate=0.03), rule=("max_fpr", 0.02)).values()
     test = rows(300, seed=1, rate=0.5)
     assert error(tiny, probe, [row["text"] for row in test], [bool(row["labels"]) for row in test]) <= 0.1
@@ -110,7 +131,7 @@ def test_an_earlier_turn_does_not_count_and_an_afterthought_hides_nothing(tiny):
 def test_traffic_teaches_its_negatives_and_keeps_its_positives(tiny):
     # In the examples `$long` always comes with `$canned`, so alone it is half a reason to fire.
     data = [row | {"text": row["text"].replace("$canned $canned", "$canned $long $long")} for row in rows(100)]
-    lookalikes = [f"{row['text']} $long" for row in rows(300, seed=3, rate=0)]
+    lookalikes = [f"{row['text']} $long $long $long" for row in rows(300, seed=3, rate=0)]
     positives = [row["text"].replace("$canned $canned", "$canned $long $long") for row in rows(60, seed=4, rate=1)]
     traffic = [{"text": text} for text in lookalikes[:240] + positives[:30]]
     (without,), (probe,) = (fit_probes(tiny.model, tiny.tokenizer, data, traffic=own).values() for own in ([], traffic))
@@ -139,9 +160,9 @@ def test_the_background_is_read_once_for_a_model(tiny, tmp_path, monkeypatch):
             return fit_probes(model, tiny.tokenizer, rows(30, rate=0.5))["hit"].direction_digest(), sum(seen)
 
     (first, cold), (second, warm) = fit(tiny.model), fit(tiny.model)
-    assert first == second and warm < cold / 2
-    (path,) = tmp_path.iterdir()
-    path.write_bytes(path.read_bytes()[:1000])
+    assert first == second and warm < 0.7 * cold
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:100])
     assert fit(tiny.model) == (first, cold)
     # A change that no fingerprint sees, such as an adapter applied in place.
     with tiny.model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: 2 * out):

@@ -151,7 +151,7 @@ def test_a_set_is_captured_once(tiny, stats, method):
         assert probes.names == tuple(data) and set(probes.summary()) == set(data)
         return sum(seen)
 
-    fewer = LabeledExamples(PAIRS.negatives[:8], PAIRS.positives)
+    fewer = LabeledExamples(PAIRS.positives[:8], PAIRS.negatives)
     tokens_read({"a": PAIRS})  # Fills the cache of the background.
     # With ridge, each label may bring passages on its own subject.
     together, alone = tokens_read({"a": PAIRS, "b": fewer, "c": PAIRS}), tokens_read({"a": PAIRS})

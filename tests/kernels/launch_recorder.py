@@ -89,7 +89,7 @@ def project_cases() -> Iterator[Case]:
 
 
 def pool_cases() -> Iterator[Case]:
-    table, blocks, regions = torch.zeros(4, 1), torch.zeros(1, 2).int(), torch.zeros(1, 5).int()
+    table, blocks, regions = torch.zeros(4, 1), torch.zeros(1, 2).int(), torch.zeros(1, 8).int()
     for stride in (1, 2, 16, 2**31):
         yield f"block table stride {stride}", partial(pool, table, with_row_stride(blocks, stride), 16, regions)
     yield "int64 block table", partial(pool, table, blocks.long(), 16, regions)

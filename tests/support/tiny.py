@@ -14,7 +14,7 @@ from vllm_probes.capture.scoring import raw_scores
 from vllm_probes.capture.transformers_reader import TransformersReader
 from vllm_probes.core.files import write_files
 from vllm_probes.core.storage import save_probes
-from vllm_probes.fitting.recipe import record_model
+from vllm_probes.fitting.fit import record_model
 
 WIDTH, LAYERS = 64, 4
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -210,6 +210,12 @@ class Tiny:
             )
         for name, span, extra in [
             ("last_user_focus", "last_user", {"focus": {layer: torch.randn(WIDTH) / 2 for layer in (2, 3)}}),
+            (
+                "headed_focus",
+                "last_user",
+                {"focus": {layer: torch.randn(WIDTH) / 2 for layer in (2, 3)}, "header": True},
+            ),
+            ("headed_window", "untrusted", {"header": True}),
             ("tool_window", "tool", {"length_penalty": 0.5}),
             ("penalised_window", "last_user", {"length_penalty": 0.25}),
         ]:

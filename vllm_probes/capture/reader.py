@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
+from vllm_probes_kernels.reference import token_scores
 
 from ..core.fingerprint import Fingerprint
-from ..core.regions import Region
+from ..core.pooling import pool_regions
+from ..core.regions import Region, extent
 from ..core.renderer import Renderer
 
 if TYPE_CHECKING:
@@ -27,6 +29,11 @@ class Excerpt(NamedTuple):
 class Prompt(NamedTuple):
     token_ids: Sequence[int]
     regions: list[Region]
+
+    @property
+    def excerpt(self) -> Excerpt:
+        start, end = extent(self.regions)
+        return Excerpt(self.token_ids[:end], start)
 
 
 class Reader(ABC):
@@ -53,11 +60,14 @@ class Reader(ABC):
     def activations(self, excerpts: Sequence[Excerpt], taps: list[int]) -> Iterator[tuple[int, Tensor]]:
         """In any order: an excerpt's index, and its tokens' activations, [tokens, taps, H]."""
 
-    @abstractmethod
     def scores(
         self, prompts: Sequence[Prompt], taps: list[int], weights: np.ndarray
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Likewise, a prompt's pooled regions, [regions, columns], for weights [taps, H, columns]."""
+        on_device, excerpts = torch.tensor(weights, device=self.device), [prompt.excerpt for prompt in prompts]
+        for index, hidden in self.activations(excerpts, taps):
+            by_token = token_scores(hidden.unbind(1), on_device)
+            yield index, pool_regions(by_token, prompts[index].regions, excerpts[index].start)
 
     def progress(self, total: int) -> tqdm:
         hidden = None if self.shows_progress else True  # None hides it unless stderr is a terminal.

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import (
@@ -17,14 +16,12 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from vllm_probes_kernels.reference import token_scores
 
 from ..core.fingerprint import Fingerprint, adapter_fingerprint, checkpoint_fingerprint, model_fingerprint
-from ..core.pooling import pool_regions
 from ..core.renderer import ChatTemplate, Renderer
 from .batching import batches, shared_openings
 from .onednn import OneDnnLinear
-from .reader import Excerpt, Prompt, Reader
+from .reader import Excerpt, Reader
 from .taps import read_taps
 
 DEFAULT_LENGTH = 1 << 17  # For a model without position embeddings.
@@ -65,18 +62,6 @@ class TransformersReader(Reader):
     @cached_property
     def fingerprint(self) -> Fingerprint:
         return model_fingerprint(self.model, self.renderer)
-
-    def scores(
-        self, prompts: Sequence[Prompt], taps: list[int], weights: np.ndarray
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        on_device = torch.tensor(weights, device=self.device)
-        excerpts = [
-            Excerpt(token_ids[: max(region[1] for region in regions)], min(regions)[0])
-            for token_ids, regions in prompts
-        ]
-        for index, hidden in self.activations(excerpts, taps):
-            by_token = token_scores(hidden.unbind(1), on_device)
-            yield index, pool_regions(by_token, prompts[index].regions, excerpts[index].start)
 
     def activations(self, excerpts: Sequence[Excerpt], taps: list[int]) -> Iterator[tuple[int, Tensor]]:
         prompts = [list(excerpt.token_ids) for excerpt in excerpts]

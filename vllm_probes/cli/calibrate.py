@@ -14,11 +14,11 @@ from ..core.spec import ProbeSpec
 from ..core.storage import load_probes, save_probes
 from ..fitting.contexts import in_contexts
 from ..fitting.examples import Example
-from ..fitting.plan import Scored
+from ..fitting.fit import longest_span
+from ..fitting.labelled import for_probes
 from ..fitting.recalibration import Recalibration
-from ..fitting.recipe import for_probes, longest_span
 from ..fitting.seen import remember_rows, seen_rows
-from ..fitting.thresholds import can_calibrate
+from ..fitting.thresholds import Scored, can_calibrate
 from ..routing.schema import suggestion
 from .loading import listed, load_contexts, load_examples, lora_of, open_reader, policy_of, verify
 from .printing import print_held_out, say

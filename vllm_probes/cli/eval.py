@@ -14,7 +14,7 @@ from ..evaluation.evaluation import Evaluation, rows_by_value
 from ..evaluation.real_traffic import on_real_traffic
 from ..evaluation.summary import Baseline, Summary
 from ..fitting.cells import is_audit_line
-from ..fitting.recipe import for_probes
+from ..fitting.labelled import for_probes
 from ..fitting.seen import seen_rows
 from ..routing.deployment import Deployment
 from ..routing.policy import Policy

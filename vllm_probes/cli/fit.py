@@ -8,12 +8,13 @@ import yaml
 
 from ..core.calibration import rule_for
 from ..core.files import write_files
-from ..core.spec import DEFAULT_WINDOW, ProbeSpec
+from ..core.spec import ProbeSpec
 from ..core.storage import load_probe, probe_folders, save_probes
 from ..fitting.examples import Example, read_examples
+from ..fitting.fit import NoBetterThanChance, fit_recipe
+from ..fitting.labelled import Labelled, check_counts
 from ..fitting.mistakes import label_counts
-from ..fitting.plan import Labelled, Recipe
-from ..fitting.recipe import NoBetterThanChance, check_counts, fit_recipe
+from ..fitting.recipe import Recipe
 from ..fitting.seen import remember_rows
 from ..routing.predicates import P
 from ..routing.router import NO_ROUTE
@@ -48,10 +49,9 @@ def _recipe(args: Namespace) -> Recipe:
     if args.on == "response" and args.span:
         raise ValueError("--span applies to prompts; a probe fitted --on response reads the answer")
     span = "response" if args.on == "response" else args.span or "last_user"
-    window = DEFAULT_WINDOW if args.window is None else args.window
-    recipe = Recipe(span, args.pooling, window, args.layers, rule_for(args.max_fpr), load_contexts(args))
-    if args.window is not None and recipe.pooling != "window":
-        raise ValueError("--window needs --pooling window")
+    recipe = Recipe(span, args.pooling, args.window, args.layers, rule_for(args.max_fpr), load_contexts(args))
+    if args.window is not None and not recipe.has_window:
+        raise ValueError("--window needs --pooling window or focus")
     return recipe
 
 
@@ -85,8 +85,7 @@ def _apart_from(examples: list[Example], held_back: list[Example]) -> list[Examp
 
 def _report(probes: Mapping[str, ProbeSpec], out: Path, is_calibrated: bool) -> None:
     first = next(iter(probes.values()))
-    poolings = " or ".join(dict.fromkeys(probe.pooling for probe in probes.values()))
-    say(f"Span {first.span}, pooling {poolings}, layers {', '.join(map(str, first.layer_ids))}.")
+    say(f"Span {first.span}, pooling {first.pooling}, layers {', '.join(map(str, first.layer_ids))}.")
     print_held_out(probes)
     for name, probe in probes.items():
         if is_calibrated and "calibration_data" not in str(probe.meta["calibration"]):

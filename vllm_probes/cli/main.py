@@ -80,9 +80,10 @@ def build_parser() -> ArgumentParser:
     fit.add_argument(
         "--pooling",
         choices=["focus", "mean", "mean_last", "last", "window"],
-        help="default: focus, unless mean is clearly better; window for --span tool",
+        default="auto",
+        help="default: focus for the spans last_user and untrusted, and else window",
     )
-    fit.add_argument("--window", type=int, help="tokens in a window (default: 8)")
+    fit.add_argument("--window", type=int, help="tokens in a window (default: 12, or 8 for answers)")
     fit.add_argument("--layers", type=layers, metavar="N,N", help="default: four, spread over the model")
     contexts(fit)
 

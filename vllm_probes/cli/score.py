@@ -7,7 +7,7 @@ from itertools import chain, islice
 from ..evaluation.decisions import decide_all
 from ..evaluation.explanation import explain
 from ..fitting.examples import iter_examples
-from ..fitting.recipe import for_probes
+from ..fitting.labelled import for_probes
 from .loading import open_reader, policy_of, verified_set
 
 CHUNK_ROWS = 8192

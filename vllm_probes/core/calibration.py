@@ -75,14 +75,17 @@ def _max_f1(positives: np.ndarray, negatives: np.ndarray) -> float:
     return float(cuts[np.lexsort((cuts, -margin, -f1.round(12)))[0]])
 
 
-def log_odds(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:
-    """Slope and intercept of a logistic fit that weighs both classes equally, whatever their sizes."""
+def log_odds(positives: np.ndarray, negatives: np.ndarray, shares: np.ndarray | None = None) -> tuple[float, float]:
+    """Slope and intercept of a logistic fit that weighs both classes equally, whatever their sizes.
+
+    Within a class, scores count by their `shares`, the positives' first.
+    """
     labels, scores = _labelled(positives, negatives)
+    shares = np.ones(len(scores)) if shares is None else shares
+    shares = shares / (2 * np.where(labels, shares[labels].sum(), shares[~labels].sum()))
     centre, spread = scores.mean(), scores.std() or 1.0
-    model = LogisticRegression(
-        alpha=_PENALTY * len(scores), class_weight="balanced", solver="newton-cholesky", tol=1e-8
-    )
-    model.fit(((scores - centre) / spread)[:, None], labels)
+    model = LogisticRegression(alpha=_PENALTY, solver="newton-cholesky", tol=1e-8)
+    model.fit(((scores - centre) / spread)[:, None], labels, shares)
     slope, intercept = model.coef_.item(), model.intercept_.item()
     if slope < _MIN_SLOPE:  # No signal: cut in the middle, and never turn the probe round.
         slope, intercept = _MIN_SLOPE, 0.0

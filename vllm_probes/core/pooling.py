@@ -16,7 +16,14 @@ from .spec import ProbeSpec
 def pool_regions(scores: Tensor, regions: Sequence[Region], first: int = 0) -> np.ndarray:
     """scores: [tokens from position `first`, columns]. Returns [regions, columns]."""
     scores = scores.cpu()
-    pooled = [pool_region(scores[start - first : end - first], window, focus) for start, end, window, focus in regions]
+
+    def tokens(start: int, end: int) -> Tensor:
+        return scores[start - first : end - first]
+
+    pooled = [
+        pool_region(tokens(start, end), window, focus, short, tokens(header_start, header_end))
+        for start, end, window, focus, short, header_start, header_end in regions
+    ]
     return (torch.stack(pooled) if pooled else scores[:0]).numpy()
 
 

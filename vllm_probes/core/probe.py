@@ -42,8 +42,12 @@ class Probe(ProbeSpec):
     def predict(self, features: Mapping[int, Tensor]) -> Tensor:
         return self.decision_function(features) >= 0
 
-    def score_hidden(self, hidden: Mapping[int, Tensor], prompt_mask: Tensor | None = None) -> Tensor:
-        """Scores `{layer: [B, T, H]}`. The positions that the mask keeps are the span; `ProbeSet.read` finds them."""
+    def score_hidden(
+        self, hidden: Mapping[int, Tensor], prompt_mask: Tensor | None = None, header_mask: Tensor | None = None
+    ) -> Tensor:
+        """Scores `{layer: [B, T, H]}`. The masks keep the span and the header, which `ProbeSet.read` finds itself."""
+        if self.header and header_mask is None:
+            raise ValueError("this probe reads the assistant's header too: pass header_mask, or use ProbeSet.read")
         values, columns = self._layers(hidden, self.width), Columns([self])
         in_tap_order = [values[self.taps.index(tap)] for tap in columns.taps]
         by_token = token_scores(in_tap_order, torch.tensor(columns.weights, device=values[0].device)).cpu()
@@ -59,7 +63,11 @@ class Probe(ProbeSpec):
             spans = Spans(len(row), [Content(0, len(row), is_tool=self.span == "tool")])
             return float(score_tokens(readout, spans, row)[0]) if len(row) else 0.0
 
-        return self._finish(torch.tensor([raw_score(row) for row in rows]))
+        scores = torch.tensor([raw_score(row) for row in rows])
+        if self.header and header_mask is not None:
+            kept = header_mask.cpu().bool()
+            scores += by_token[..., readout.column_of(0)].where(kept, 0).sum(1) / kept.sum(1).clamp(min=1)
+        return self._finish(scores)
 
     def as_gate(self) -> "Gate":
         """A gate that opens, row by row, where this probe fires on the prompt."""

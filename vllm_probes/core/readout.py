@@ -34,7 +34,7 @@ class Readout:
         for probe in probes.values():
             readout.first_terms.append(len(readout.term_columns))
             readout.term_columns += columns.of(probe)
-            for pooling in Pooling.of(probe.span, probe.pooling, probe.window, columns.focus_of(probe, NO_FOCUS)):
+            for pooling in Pooling.of(probe, columns.focus_of(probe, NO_FOCUS)):
                 if pooling not in readout.poolings:
                     readout.poolings.append(pooling)
                 readout.term_poolings.append(readout.poolings.index(pooling))
@@ -62,7 +62,9 @@ class Readout:
     def canary_regions(self, spans: Spans) -> Regions:
         """A canary has no answer and no tool result, so their probes read the second half of its prompt."""
         half = (spans.length // 2, spans.length, spans.length)
-        return [pooling.regions(spans) or [(*half, pooling.focus)] for pooling in self.poolings]
+        return [
+            pooling.regions(spans) or [(*half, pooling.focus, pooling.short_message, 0, 0)] for pooling in self.poolings
+        ]
 
     def raw_scores(self, prompts: Sequence[Regions], pooled: np.ndarray) -> np.ndarray:
         """pooled: [all the prompts' regions, table columns]. Returns [prompts, probes], before the biases."""

@@ -5,20 +5,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .spans import Spans
+from .spans import Range, Spans
+from .spec import ProbeSpec
 
 NO_FOCUS = -1
+# These two define formats 2 and 3, whose probes depend on them. Fitting makes no probe that does.
 # With focus pooling, a message that holds less than this share of its span's weight leans on the span's mean.
-# So a pasted document or a "thanks" in a message of its own neither fires a probe nor hides the question.
 MINOR_SHARE = 0.05
-SHORT_MESSAGE = 32  # Tokens that a length penalty leaves alone.
+UNPENALISED_TOKENS = 32  # Of a message, by a length penalty.
 
-Region = tuple[int, int, int, int]  # Start, end, window and focus column, as the pooling kernel takes them.
+# As the pooling kernel takes them: start, end, window, focus column, short length, and the header's start and end.
+Region = tuple[int, int, int, int, int, int, int]
 Regions = list[list[Region]]  # One list per pooling.
 
 
+def plain_region(start: int, end: int, window: int) -> Region:
+    return start, end, window, NO_FOCUS, 0, 0, 0
+
+
 def token_regions(start: int, end: int) -> list[Region]:
-    return [(position, position + 1, 1, NO_FOCUS) for position in range(start, end)]
+    return [plain_region(position, position + 1, 1) for position in range(start, end)]
+
+
+def extent(regions: Sequence[Region]) -> Range:
+    """From the first token that these regions read to the end of the last. A header never comes first."""
+    return min(regions)[0], max(max(end, header_end) for _, end, *_, header_end in regions)
 
 
 def flatten(regions: Regions) -> list[Region]:
@@ -27,29 +38,39 @@ def flatten(regions: Regions) -> list[Region]:
 
 def log_length(lengths: np.ndarray) -> np.ndarray:
     """What a length penalty multiplies. The highest of many windows grows with the logarithm of their number."""
-    return np.log(np.maximum(lengths / SHORT_MESSAGE, 1))
+    return np.log(np.maximum(lengths / UNPENALISED_TOKENS, 1))
 
 
 class Pooling(NamedTuple):
     span: str
-    kind: str  # focus, last, mean, window, or handover: the extra token of mean_last
-    window: int = 0
+    kind: str  # A probe's pooling. `mean_last` is two: `mean`, and `handover` for its extra token.
+    window: int = 0  # Zero for a whole message.
     focus: int = NO_FOCUS
+    short_message: int = 0
+    header: bool = False
 
     @staticmethod
-    def of(span: str, pooling: str, window: int, focus: int = NO_FOCUS) -> "list[Pooling]":
-        if pooling == "mean_last":
-            return [Pooling(span, "mean"), Pooling(span, "handover")]
-        return [Pooling(span, pooling, window if pooling == "window" else 0, focus)]
+    def of(probe: ProbeSpec, focus: int = NO_FOCUS) -> "list[Pooling]":
+        if probe.pooling == "mean_last":
+            return [Pooling(probe.span, "mean"), Pooling(probe.span, "handover")]
+        window, short_message = probe.window if probe.has_window else 0, probe.short_message if probe.focus else 0
+        return [Pooling(probe.span, probe.pooling, window, focus, short_message, probe.header)]
 
     def regions(self, spans: Spans) -> list[Region]:
         ranges = spans.ranges(self.span)
+        if self.header:
+            # A turn's messages are read as one, so that the focus can weigh them against each other.
+            ranges = spans.joined(ranges) if self.span == "last_user" and len(ranges) > 1 else ranges
+            return [
+                (max(start, min(spans.sink, end - 1)), end, self.window, self.focus, self.short_message, *header)
+                for (start, end), header in zip(ranges, spans.headers(ranges), strict=True)
+            ]
         if ranges and self.kind == "handover":
             token = spans.handover_token(self.span)
             return token_regions(token, token + 1)
         if self.kind == "last":
-            return [(end - 1, end, 1, NO_FOCUS) for _, end in (ranges if self.scores_apart else ranges[-1:])]
-        return [(start, end, self.window or end - start, self.focus) for start, end in ranges]
+            return [plain_region(end - 1, end, 1) for _, end in (ranges if self.scores_apart else ranges[-1:])]
+        return [(start, end, self.window or end - start, self.focus, self.short_message, 0, 0) for start, end in ranges]
 
     @property
     def scores_apart(self) -> bool:
@@ -61,7 +82,7 @@ class Pooling(NamedTuple):
     ) -> np.ndarray:
         """From a row for each region of these groups, none of which is empty, to [groups, columns]."""
         values = pooled.take(columns, 1)
-        lengths = np.array([[end - start] for group in groups for start, end, _, _ in group])
+        lengths = np.array([[end - start] for group in groups for start, end, *_ in group])
         if self.kind == "window":
             values = values - log_length(lengths) * penalties
         if len(values) == len(groups):
@@ -72,7 +93,7 @@ class Pooling(NamedTuple):
         def with_share_of_group(rows: np.ndarray) -> np.ndarray:
             return rows + MINOR_SHARE * np.add.reduceat(rows, firsts).repeat(sizes, 0)
 
-        if self.kind == "focus" and self.span == "last_user":
+        if self.kind == "focus" and self.span == "last_user" and not self.header:
             masses = pooled[:, self.focus, None] + 1e-12
             values = with_share_of_group(values * masses) / with_share_of_group(masses)
         if self.scores_apart:
@@ -84,6 +105,6 @@ class Pooling(NamedTuple):
         if self.span in ("untrusted", "tool") and self.kind != "handover" and self.scores_apart:
             return np.maximum.accumulate(values)
         if self.span == "untrusted" and self.kind == "mean":
-            tokens = np.array([[sum(end - start for start, end, _, _ in group)] for group in groups])
+            tokens = np.array([[sum(end - start for start, end, *_ in group)] for group in groups])
             return (values * tokens).cumsum(0) / tokens.cumsum(0)
         return values[np.maximum.accumulate([turn * bool(group) for turn, group in enumerate(groups)])]  # The latest.

@@ -2,8 +2,9 @@
 
 import codecs
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ class Content(NamedTuple):
     end: int
     is_tool: bool = False
     turn: int = 0  # Equal for messages that no assistant message separates.
+    media: int = 0  # Tokens of images or audio that follow `end` within the message,
+    follows_media: bool = False  # and whether any come before `start`.
 
 
 class Spans(NamedTuple):
@@ -66,6 +69,31 @@ class Spans(NamedTuple):
         whole = [] if span == "tool" else [(0, self.length)]
         return [(max(start, self.sink), end) for start, end in own or whole if end > self.sink]
 
+    def joined(self, ranges: Sequence[Range]) -> list[Range]:
+        """Joins the ranges of messages that follow each other with no image, audio or tool result between them."""
+        joints = {
+            (before.end, after.start)
+            for before, after in pairwise(self.contents)
+            if not (before.media or after.follows_media)
+        }
+        joined = [ranges[0]]
+        for start, end in ranges[1:]:
+            if (joined[-1][1], start) in joints:
+                start = joined.pop()[0]
+            joined.append((start, end))
+        return joined
+
+    def headers(self, ranges: Sequence[Range]) -> list[Range]:
+        """For each range, the tokens from the end of its turn to the end of the assistant's header. Bare text has none.
+
+        They precede any reasoning switch, and in a tool loop they stay those that followed the user's words.
+        """
+        turn_ends = list({content.turn: content.end + content.media for content in self.contents}.values())
+        if not (turn_ends and self.handover):
+            return [(0, 0)] * len(ranges)
+        starts = [turn_ends[bisect_left(turn_ends, end, hi=len(turn_ends) - 1)] for _, end in ranges]
+        return [(min(start, self.length), min(start + self.handover, self.length)) for start in starts]
+
     def handover_token(self, span: str) -> int:
         """The token that `mean_last` adds. It precedes any reasoning switch, so request options do not move it."""
         return min(self.ranges(span)[-1][1] + self.handover, self.length) - 1
@@ -73,7 +101,8 @@ class Spans(NamedTuple):
     def earlier_turns(self) -> Iterator["Spans"]:
         """Each turn but the last, with only its own messages, in a prompt that ends where the assistant took over."""
         turns = [list(own) for _, own in groupby(self.contents, attrgetter("turn"))]
-        return (self._replace(length=min(own[-1].end + self.handover, self.length), contents=own) for own in turns[:-1])
+        for own in turns[:-1]:
+            yield self._replace(length=min(own[-1].end + own[-1].media + self.handover, self.length), contents=own)
 
     def within(self, start: int, token_ids: TokenIds) -> "Spans":
         """Of the prompt that is left when all is cut off but these tokens, which were at `start`."""
@@ -91,10 +120,14 @@ class Spans(NamedTuple):
         for content in self.contents or [Content(0, self.length)]:
             inside = [hole for hole in holes if hole[0] < content.end and hole[1] > content.start]
             starts, ends = [content.start, *(end for _, end in inside)], [*(start for start, _ in inside), content.end]
+            ranges = [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
+            resumes = [*(start for start, _ in ranges[1:]), content.end]
             pieces = [
-                content._replace(start=start, end=end) for start, end in zip(starts, ends, strict=True) if start < end
+                content._replace(start=start, end=end, media=resume - end, follows_media=start > content.start)
+                for (start, end), resume in zip(ranges, resumes, strict=False)
             ]
-            contents += pieces or [content_at(content.end, content.end, self.length, content.is_tool, content.turn)]
+            empty = content_at(content.end, content.end, self.length, content.is_tool, content.turn)
+            contents += pieces or [empty._replace(follows_media=True)]
         return self._replace(contents=contents)
 
 

@@ -15,6 +15,7 @@ LOCATIONS = ("layer_input", "layer_output")
 POOLINGS = ("focus", "last", "mean", "mean_last", "window")
 SPANS = ("prompt", "last_user", "untrusted", "tool", "response")
 DEFAULT_WINDOW = 8
+DEFAULT_SHORT_MESSAGE = 20
 MAX_WINDOW = 4096
 POLARITY = "positives_high"
 
@@ -50,6 +51,8 @@ class ProbeSpec:
     resting: float = 0.0  # Response probes: the token score assumed before the answer starts.
     focus: Mapping[int, ArrayLike] = field(default_factory=dict)  # Focus pooling: layer to [H], for the weights' logit.
     length_penalty: float = 0.0  # Window pooling: taken off for each factor of e in a message's length.
+    header: bool = False  # Window and focus pooling: add the assistant's header's mean. Focus then takes a window.
+    short_message: int = DEFAULT_SHORT_MESSAGE  # Focus pooling: up to about this many tokens count alike.
 
     def __post_init__(self) -> None:
         require_choice("location", self.location, LOCATIONS)
@@ -62,6 +65,10 @@ class ProbeSpec:
             raise ValueError("focus pooling needs `focus` weights, and no other pooling takes them")
         if self.length_penalty and (self.pooling != "window" or self.span == "response"):
             raise ValueError("only a window over the prompt takes a length_penalty")
+        if self.header and (self.pooling not in ("window", "focus") or self.span == "response" or self.length_penalty):
+            raise ValueError("only window and focus pooling over the prompt, without a length_penalty, read the header")
+        if not isinstance(self.short_message, int) or not 1 <= self.short_message <= MAX_WINDOW:
+            raise ValueError(f"short_message must be a whole number from 1 to {MAX_WINDOW}; got {self.short_message!r}")
         self.layer_ids = [int(layer) for layer in self.layer_ids]
         if not self.layer_ids or min(self.layer_ids) < 0 or len(set(self.layer_ids)) < len(self.layer_ids):
             raise ValueError(f"layer_ids must list distinct layers, counted from 0; got {self.layer_ids}")
@@ -94,6 +101,19 @@ class ProbeSpec:
         return 2 if self.pooling == "mean_last" else 1
 
     @property
+    def has_window(self) -> bool:
+        return self.pooling == "window" or self.header
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that holds it, so that no earlier reader misreads a probe. Format 1 is AISteer360's."""
+        if self.header or self.short_message != DEFAULT_SHORT_MESSAGE:
+            return 4
+        if self.focus or self.length_penalty or self.span == "tool":
+            return 3
+        return 1 if self.span == "prompt" and self.pooling in ("last", "mean") else 2
+
+    @property
     def width(self) -> int:
         return np.asarray(self.weights[self.layer_ids[0]]).size // self.parts
 
@@ -120,5 +140,6 @@ class ProbeSpec:
         """Covers everything that decides the score but the bias. Operators pin digests made from it."""
         shape = (self.taps, self.span, self.pooling, self.window, self.resting)
         vectors = [own[layer] for own in (self.weights, self.focus) if own for layer in self.layer_ids]
-        penalty = [repr(self.length_penalty)] if self.length_penalty else []
-        return digest(repr(shape), *(np.asarray(vector).tobytes() for vector in vectors), *penalty)
+        later = [repr(self.length_penalty)] if self.length_penalty else []
+        later += [repr((self.header, self.short_message))] if self.format_version >= 4 else []
+        return digest(repr(shape), *(np.asarray(vector).tobytes() for vector in vectors), *later)

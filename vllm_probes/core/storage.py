@@ -28,10 +28,20 @@ class Record(msgspec.Struct, omit_defaults=True):
     bias: float
     meta: dict[str, object] | None = None
     weights_digest: str | None = None
-    span: str | None = None  # From format 2,
+    span: str | None = None
     window: int | None = None
     resting: float | None = None
-    length_penalty: float | None = None  # and from format 3, which also has the tensors `focus.N`.
+    length_penalty: float | None = None
+    header: bool | None = None
+    short_message: int | None = None
+
+
+# The format that added each field. Format 3 also added the tensors `focus.N`.
+_SINCE = {"span": 2, "window": 2, "resting": 2, "length_penalty": 3, "header": 4, "short_message": 4}
+
+
+def _later_fields(source: ProbeSpec | Record) -> dict[str, object]:
+    return {name: getattr(source, name) for name, since in _SINCE.items() if since <= source.format_version}
 
 
 def probe_files(probe: ProbeSpec, directory: Path) -> dict[Path, bytes]:
@@ -42,12 +52,8 @@ def probe_files(probe: ProbeSpec, directory: Path) -> dict[Path, bytes]:
         for layer, vector in vectors.items()
     }
     shape = probe.model_type, probe.location, probe.pooling, probe.layer_ids, sorted(probe.weights)
-    record = Record(1, POLARITY, *shape, probe.bias, probe.meta, _weights_digest(arrays))
-    # Each probe gets the oldest format that holds it, so that no earlier reader misreads one. Format 1 is AISteer360's.
-    if probe.span != "prompt" or probe.pooling not in ("last", "mean"):
-        record.format_version, record.span, record.window, record.resting = 2, probe.span, probe.window, probe.resting
-    if probe.focus or probe.length_penalty or probe.span == "tool":
-        record.format_version, record.length_penalty = 3, probe.length_penalty
+    record = Record(probe.format_version, POLARITY, *shape, probe.bias, probe.meta, _weights_digest(arrays))
+    record = msgspec.structs.replace(record, **_later_fields(probe))
     header = {"record": msgspec.json.encode(record).decode()}
     return {directory / WEIGHTS: safetensors.numpy.save(arrays, header), directory / RECORD: json_bytes(record)}
 
@@ -70,10 +76,9 @@ def load_probe(directory: Path) -> ProbeSpec:
 
 
 def _probe(record: Record, arrays: dict[str, np.ndarray]) -> ProbeSpec:
-    require_choice("format_version", record.format_version, (1, 2, 3))
+    require_choice("format_version", record.format_version, (1, 2, 3, 4))
     require_choice("polarity", record.polarity, (POLARITY,))
-    later = {"span": 2, "window": 2, "resting": 2, "length_penalty": 3}
-    fields = {name: getattr(record, name) for name, version in later.items() if version <= record.format_version}
+    fields = _later_fields(record)
     if missing := [name for name, value in fields.items() if value is None]:
         raise KeyError(missing[0])
     probe = ProbeSpec(
@@ -85,7 +90,7 @@ def _probe(record: Record, arrays: dict[str, np.ndarray]) -> ProbeSpec:
         record.bias,
         record.meta or {},
         focus={layer: arrays[f"focus.{layer}"] for layer in record.layer_ids if record.pooling == "focus"},
-        **fields,
+        **fields,  # type: ignore[arg-type]
     )
     _ = probe.provenance  # Validates `meta` here, where an error can name the file.
     return probe

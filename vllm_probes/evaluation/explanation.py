@@ -34,7 +34,7 @@ def explain(
             ranges = row.spans.ranges(probe.span) or [(row.spans.length, len(row.token_ids))]
             weights = np.ones(len(token_scores))
             for start, end in ranges if focus != NO_FOCUS else ():
-                weights[start:end] = focus_weights(torch.tensor(token_scores[start:end, focus]))
+                weights[start:end] = focus_weights(torch.tensor(token_scores[start:end, focus]), probe.short_message)
             spread = probe.provenance.score_std
             found[name] = {
                 "fires": score >= 0,
@@ -58,7 +58,7 @@ def _passages(
     read = np.concatenate([np.arange(start, end) for start, end in ranges])
     leads, candidates = (scores - np.average(scores[read], weights=weights[read])) * weights / weights[read].max(), []
     for start, end in ranges:
-        length = min(probe.window if probe.pooling == "window" else PASSAGE_TOKENS, end - start)
+        length = min(probe.window if probe.has_window else PASSAGE_TOKENS, end - start)
         lifts = np.convolve(leads[start:end], np.full(length, 1 / length), "valid")
         candidates += [(start + offset, start + offset + length, lift) for offset, lift in enumerate(lifts.tolist())]
     chosen: list[tuple[int, int, float]] = []

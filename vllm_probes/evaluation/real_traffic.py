@@ -1,7 +1,6 @@
 """Measures probes on what the examples do not show: ordinary prompts, conversations and wrapped messages."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -9,36 +8,44 @@ from ..capture.reader import Reader
 from ..capture.scoring import biased_scores
 from ..core.rates import ErrorRates, Rate, RealTraffic
 from ..core.spec import ProbeSpec
-from ..fitting.background import held_out_ordinary
+from ..fitting.augmentations import Kind
+from ..fitting.background import ordinary_examples
 from ..fitting.examples import Example
-from ..fitting.plan import Labelled
+from ..fitting.labelled import Labelled
+from ..fitting.recipe import Recipe
+from ..fitting.rows import Dealer, Row
 from ..fitting.shipped import shipped
-from ..fitting.variants import Variants, render_variants
 
-ROWS = 160  # Of each kind.
+COPIES, COPIES_AN_EXAMPLE = 360, 4  # At most.
 
 
 def on_real_traffic(
     reader: Reader, probes: Mapping[str, ProbeSpec], examples: Sequence[Example]
 ) -> dict[str, RealTraffic]:
-    """With the shipped texts that no probe is fitted on, under the examples' own system prompt if they have one."""
-    context = [message for message in examples[0].messages[:1] if message["role"] == "system"]
-    labelled, found = [example for example in examples if example.is_labelled], {}
+    """As `fit` measures, but with the shipped texts that no probe is fitted on.
+
+    They stand under the examples' own system prompt, if there is one.
+    """
+    system = [message for message in examples[0].messages[:1] if message["role"] == "system"]
+    texts, found = shipped(held_out=True), {}
     for span in dict.fromkeys(probe.span for probe in probes.values()):
         own = {name: probe for name, probe in probes.items() if probe.span == span}
-        ordinary = biased_scores(reader, own, held_out_ordinary(reader, span, context)) >= 0
-        variants = Variants(
-            [] if span in ("tool", "response") else labelled, shipped(held_out=True), span != "last_user"
-        )
-        errors = []
-        for made in (
-            chain(variants.after_turns(ROWS * 3 // 4, rounds=1), variants.before_afterthoughts(ROWS // 4)),
-            chain(variants.after_passages(ROWS * 3 // 4), variants.beside_blocks(ROWS // 4)),
-        ):
-            kept, rows = render_variants(made, [], reader)
-            labels = Labelled.of([labelled[variant.source] for variant in kept], list(own)).labels.reshape(-1, len(own))
-            fired: np.ndarray = biased_scores(reader, own, rows) >= 0
-            errors.append([ErrorRates.of(*columns).balanced_error for columns in zip(fired.T, labels.T, strict=True)])
+        dealer = Dealer(reader, Recipe(span, contexts=[system] if system else []), [texts], [Kind.CASE, Kind.BARE])
+        data = Labelled.of([each for each in examples if each.is_labelled and each.has_span(span)], list(own))
+        ordinary = ordinary_examples(texts, span)
+        count = min(COPIES, COPIES_AN_EXAMPLE * len(data.examples))
+        copies = dealer.copies(data, np.zeros(len(data.examples), int), count)
+        on_ordinary = _fired(reader, own, dealer.plain(ordinary, np.zeros(len(ordinary), int)))
+        fired, kinds = _fired(reader, own, copies), np.array([row.kind for row in copies], str)
         for index, name in enumerate(own):
-            found[name] = RealTraffic(Rate.of(ordinary[:, index]), errors[0][index], errors[1][index])
+            labels = np.array([data.labels[row.source, index] * row.setting.keeps_labels for row in copies])
+            errors = [
+                ErrorRates.of(fired[kinds == kind, index], labels[kinds == kind]).balanced_error
+                for kind in (Kind.CONVERSATION, Kind.WRAPPER)
+            ]
+            found[name] = RealTraffic(Rate.of(on_ordinary[:, index]), *errors)
     return found
+
+
+def _fired(reader: Reader, probes: Mapping[str, ProbeSpec], rows: Sequence[Row]) -> np.ndarray:
+    return biased_scores(reader, probes, [row.rendered for row in rows]) >= 0

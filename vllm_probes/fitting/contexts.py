@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..capture.reader import Reader
-from ..core.messages import Message, user
+from ..core.messages import Message
 from ..core.renderer import Rendered
 from .examples import Example
 
@@ -64,12 +64,6 @@ def own_contexts(system_prompt: str | None, conversations: list[list[Message]]) 
         [message for message in context if message["role"] != "system"] for context in conversations or DEFAULT_CONTEXTS
     ]
     return [_context(system_prompt) + own for own in turns]
-
-
-def contexts_for(reader: Reader, own: list[list[Message]]) -> list[list[Message]]:
-    """By default, half are empty: most requests have neither a system prompt nor earlier turns."""
-    accepted = [context for context in DEFAULT_CONTEXTS if context and reader.renderer.accepts([*context, user("?")])]
-    return own or [each for context in accepted for each in ([], context)] or [[]]
 
 
 def dealt(count: int, contexts: Sequence[list[Message]]) -> list[list[Message]]:

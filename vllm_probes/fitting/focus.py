@@ -3,70 +3,53 @@
 It needs no labels. Tokens are weighted by its sigmoid, so it stays a per-token score, exact under the prefix cache.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from .features import MAX_SAMPLED_TOKENS, spread_of
+from ..capture.reader import Excerpt, Reader
+from .basis import Basis
+from .logistic import Bags, balanced, minimise
+from .rows import Row
 
-PASTED_WEIGHT = 200.0  # Pasted text is often many times as long as the question.
-PENALTY = 3e-2
-STEPS = 40
-WARM_UP_TOKENS = 6  # A message's first tokens have seen little of it, and count for less.
-COMMON_SHARE = 3e-3  # A token that makes up this share of all text counts half.
-
-
-class Marked(NamedTuple):
-    """One message."""
-
-    token_ids: Sequence[int]
-    activations: Tensor  # [tokens, D]
-    own: slice
-    setting: str  # What was pasted. Messages that share it count its tokens once.
+TOKENS_A_CLASS = 5000
+COMPONENTS = 384
+SHRINKAGE = 1e-4
+PASTED_WEIGHT = 15.0  # One pasted window that passes for the user's own is enough to fire a probe.
 
 
-def fit_focus(messages: Sequence[Marked], device: torch.device) -> Tensor:
-    """Returns weights [D]. There is no intercept: the residual stream's constant part serves as one."""
-    counts = Counter(token for message in messages for token in message.token_ids[message.own])
-    common = COMMON_SHARE * counts.total()
-    importance = torch.tensor(
-        [
-            min(position / WARM_UP_TOKENS, 1) * common / (common + counts[token])
-            for message in messages
-            for position, token in enumerate(message.token_ids[message.own], 1)
-        ]
+def fit_focus(reader: Reader, rows: Sequence[Row], excerpts: Sequence[Excerpt], taps: list[int]) -> Tensor:
+    """Returns [folds, D]. There is no intercept: the residual stream's constant part serves as one."""
+    tokens = _sampled_tokens(reader, rows)
+    sample = torch.empty(len(tokens), len(taps) * reader.width, device=reader.device)
+    for index, hidden in reader.activations(excerpts, taps):
+        own = np.flatnonzero(tokens[:, 0] == index)
+        sample[own] = hidden[tokens[own, 1] - excerpts[index].start].flatten(1).float()
+    basis = Basis.of(sample[::2].clone(), COMPONENTS)
+    folds = torch.tensor([rows[index].fold for index in tokens[:, 0]], device=reader.device)
+    bags = Bags(basis.coordinates(sample), torch.arange(len(tokens), device=reader.device), folds, basis.powers)
+    is_own = torch.tensor(tokens[:, 2:], dtype=torch.float32, device=reader.device)
+    shares = balanced(is_own, torch.ones_like(is_own)) * torch.where(is_own == 1, 1, PASTED_WEIGHT)
+    return basis.raw_weights(minimise(bags, is_own, shares, SHRINKAGE)[0])
+
+
+def _sampled_tokens(reader: Reader, rows: Sequence[Row]) -> np.ndarray:
+    """[tokens, 3]: a row's index, a position in it, and whether that token is the user's own."""
+    own, pasted, seen = [], [], set()
+    for index, row in enumerate(rows):
+        setting, (start, end) = row.setting, row.rendered.spans.ranges("last_user")[-1]
+        first, last = start, end
+        if setting.is_pasted:  # Where the pasted text ends is right to a token or so, which is enough to learn from.
+            first = min(start + len(reader.renderer.tokenize(setting.before.rstrip(" "))), end)
+            last = max(end - len(reader.renderer.tokenize(setting.after)), first)
+        if setting.before in seen:  # Rows that open alike have the same activations there.
+            start = first = first if setting.is_pasted else end
+        seen.update([setting.before] if setting.before else [])
+        own += [(index, position, 1) for position in range(first, last)]
+        pasted += [(index, position, 0) for position in (*range(start, first), *range(last, end))]
+    rng = np.random.default_rng(0)
+    return np.concatenate(
+        [rng.permutation(np.array(each, int).reshape(-1, 3))[:TOKENS_A_CLASS] for each in (own, pasted)]
     )
-    step = -(-len(importance) // MAX_SAMPLED_TOKENS)
-    distinct = {message.setting: message for message in messages}.values()
-    parts = [
-        torch.cat([message.activations[message.own] for message in messages])[::step],
-        torch.cat([message.activations[: message.own.start] for message in distinct]),
-        torch.cat([message.activations[message.own.stop :] for message in distinct]),
-    ]
-    tokens, importance = torch.cat(parts).to(device).float(), importance[::step].to(device)
-    spread = spread_of(tokens)
-    tokens /= spread
-    # The mean is far longer than any other direction, so steps along it are scaled down to match.
-    mean = tokens.mean(0)
-    unit, scale = mean / mean.norm(), 1 / mean.norm().clamp(min=1)
-    steps = torch.zeros_like(spread, requires_grad=True)
-    optimizer = torch.optim.LBFGS([steps], max_iter=STEPS, line_search_fn="strong_wolfe")
-
-    def weights() -> Tensor:
-        return steps + (scale - 1) * (steps @ unit) * unit
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        own, *pasted = (tokens @ weights()).split([len(part) for part in parts])
-        leaked = torch.stack([-logsigmoid(-side).sum() / max(len(side), 1) for side in pasted]).mean()
-        value = -(importance * logsigmoid(own)).mean() + PASTED_WEIGHT * leaked + PENALTY * weights().square().sum()
-        value.backward()
-        return value
-
-    with torch.enable_grad():
-        optimizer.step(loss)
-    return (weights().detach() / spread).cpu()

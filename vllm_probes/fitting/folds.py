@@ -27,11 +27,3 @@ def deal_folds(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
     numbers, strata = _strata(groups, labels)
     order = np.lexsort((np.random.default_rng(0).random(len(strata)), strata))
     return (np.argsort(order) % FOLDS)[numbers]
-
-
-def same_rows(labels: np.ndarray) -> list[list[int]]:
-    """The probes that use the same rows, and so can share a factorisation."""
-    by_rows: dict[bytes, list[int]] = {}
-    for index, is_unused in enumerate(np.isnan(labels.T)):
-        by_rows.setdefault(is_unused.tobytes(), []).append(index)
-    return list(by_rows.values())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.calibration import Rule, calibrate_bias, check_rule
 from ..core.rates import ErrorRates
-from ..core.spec import DEFAULT_WINDOW, LOCATIONS, POOLINGS, require_choice
+from ..core.spec import LOCATIONS, POOLINGS, require_choice
 from .folds import FOLDS, deal_folds
 from .statistics import ActivationStats
 
@@ -28,7 +28,7 @@ class ProbeFitSpec:
     C: float = 1.0
     seed: int = 0
     span: str = ""  # "prompt"; with ridge, "last_user".
-    window: int = DEFAULT_WINDOW
+    window: int | None = None  # With ridge.
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, ("lda", "logreg", "mean_diff", "fisher", "ridge"))

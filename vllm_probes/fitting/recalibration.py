@@ -7,8 +7,7 @@ import numpy as np
 from ..core.calibration import Rule, describe_rule
 from ..core.rates import Rate, RealTraffic
 from ..core.spec import ProbeSpec
-from .plan import Scored
-from .thresholds import cross_fitted, rule_threshold
+from .thresholds import Scored, cross_fitted, rule_threshold
 
 
 @dataclass

@@ -20,11 +20,12 @@ from ..core.renderer import Rendered
 from ..core.spec import POLARITY, tap_of
 from ..core.verification import check_fingerprint, check_probes
 from ..fitting.examples import Example, checked, read_examples, respell
+from ..fitting.fit import fit_recipe, record_model
+from ..fitting.labelled import Labelled
 from ..fitting.methods import Features, ProbeFitSpec, out_of_fold, sweep
 from ..fitting.mistakes import label_counts
 from ..fitting.pairs import LabeledExamples
-from ..fitting.plan import Labelled, Recipe, spread_layers
-from ..fitting.recipe import fit_recipe, record_model
+from ..fitting.recipe import Recipe, spread_layers
 from ..fitting.statistics import ActivationStats
 
 if TYPE_CHECKING:
@@ -131,13 +132,7 @@ def fit_named(
     for names in by_recipe.values():
         spec = specs[names[0]]
         layers = spec.candidates(reader.num_layers) if spec.candidate_layers or spec.layer_range else None
-        recipe = Recipe(
-            spec.span,
-            None if spec.pooling == "auto" else spec.pooling,
-            spec.window,
-            layers and spread_layers(layers),
-            spec.calibration,
-        )
+        recipe = Recipe(spec.span, spec.pooling, spec.window, layers and spread_layers(layers), spec.calibration)
         held_back = _labelled(names, calibration) if set(names) & set(calibration) else None
         probes |= fit_recipe(reader, names, _labelled(names, data), recipe, held_back)
     return {name: probes[name] for name in data}

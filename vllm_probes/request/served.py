@@ -39,7 +39,7 @@ class ServedRules(Rules):
         self.need_template = [
             name
             for name, probe in self.probes.items()
-            if name in acting and probe.span == "prompt" and probe.meta.get("method") == "ridge"
+            if name in acting and probe.span == "prompt" and probe.meta.get("method") in ("ridge", "logistic")
         ]
         by_key = {
             f"{span}_probes": [name for name, probe in self.probes.items() if probe.span == span]

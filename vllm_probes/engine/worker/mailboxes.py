@@ -5,8 +5,7 @@ So a step that ends a prompt allocates nothing, and queues no copy in either dir
 
 import torch
 from vllm.v1.worker.gpu import buffer_utils
-
-REGION_FIELDS = 5
+from vllm_probes_kernels.reference import REGION_FIELDS
 
 
 class Mailbox:

@@ -14,10 +14,10 @@ from vllm.config import VllmConfig
 from vllm.utils import platform_utils, torch_utils
 from vllm_probes_kernels.pool import pool
 from vllm_probes_kernels.project import PackedWeights, compile_tilings, project
-from vllm_probes_kernels.reference import pool_torch, project_torch
+from vllm_probes_kernels.reference import REGION_FIELDS, pool_torch, project_torch
 
 from ...core.spec import require_choice
-from .mailboxes import REGION_FIELDS, Mailboxes
+from .mailboxes import Mailboxes
 
 
 class ScoreTable:
