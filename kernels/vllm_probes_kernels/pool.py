@@ -21,10 +21,16 @@ def _load_scores(table_ptr, blocks_ptr, positions, present, columns, COLUMNS: tl
 
 
 @triton.jit
-def _weights(table_ptr, blocks_ptr, positions, present, focus, floor, COLUMNS: tl.constexpr, KV_BLOCK: tl.constexpr):
+def _sigmoids(table_ptr, blocks_ptr, positions, present, focus, COLUMNS: tl.constexpr, KV_BLOCK: tl.constexpr):
     logits = _load_scores(table_ptr, blocks_ptr, positions, present, focus + tl.arange(0, 1), COLUMNS, KV_BLOCK)
-    sigmoids = tl.where(present[:, None], tl.sigmoid(logits), 0.0)
-    return sigmoids, sigmoids + tl.where(present[:, None], floor, 0.0)
+    return tl.where(present[:, None], tl.sigmoid(logits), 0.0)
+
+
+@triton.jit
+def _weights(sigmoids, offsets, present, fade_tokens, floor):
+    """See `reference.focus_weights`. The offsets count from the region's start."""
+    fade = tl.minimum(offsets + 1, fade_tokens) / fade_tokens
+    return tl.where(present[:, None], sigmoids * fade[:, None] + floor, 0.0)
 
 
 @triton.jit
@@ -60,6 +66,7 @@ def pool_kernel(
     blocks_ptr = block_table_ptr + row * block_table_row_stride
 
     floor = shortness * shortness * shortness
+    fade_tokens = tl.where(window < end - start, window, 1)
     total, best = tl.zeros((BLOCK_C,), tl.float32), tl.full((BLOCK_C,), float("-inf"), tl.float32)
     total_weight, best_weight, mass = tl.zeros((1,), tl.float32), tl.zeros((1,), tl.float32), tl.zeros((1,), tl.float32)
     for first in range(start, end, BLOCK_T):
@@ -70,8 +77,10 @@ def pool_kernel(
         entering = _load_scores(table_ptr, blocks_ptr, positions, enters, columns, COLUMNS, KV_BLOCK)
         leaving = _load_scores(table_ptr, blocks_ptr, positions - window, leaves, columns, COLUMNS, KV_BLOCK)
         if focus >= 0:
-            sigmoids, gained = _weights(table_ptr, blocks_ptr, positions, enters, focus, floor, COLUMNS, KV_BLOCK)
-            _, lost = _weights(table_ptr, blocks_ptr, positions - window, leaves, focus, floor, COLUMNS, KV_BLOCK)
+            sigmoids = _sigmoids(table_ptr, blocks_ptr, positions, enters, focus, COLUMNS, KV_BLOCK)
+            earlier = _sigmoids(table_ptr, blocks_ptr, positions - window, leaves, focus, COLUMNS, KV_BLOCK)
+            gained = _weights(sigmoids, positions - start, enters, fade_tokens, floor)
+            lost = _weights(earlier, positions - window - start, leaves, fade_tokens, floor)
             entering *= gained
             leaving *= lost
             best_weight = _best_sum(best_weight, total_weight, gained - lost, is_full)

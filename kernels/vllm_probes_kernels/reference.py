@@ -22,9 +22,14 @@ def best_window(scores: Tensor, window: int) -> Tensor:
     return scores.unfold(0, window, 1).mean(-1).amax(0)
 
 
-def focus_weights(logits: Tensor, short: int) -> Tensor:
-    """From a region's [tokens]. Up to about `short` tokens have no room for pasted text, so they count nearly alike."""
-    return logits.sigmoid() + (short / len(logits)) ** 3
+def focus_weights(logits: Tensor, window: int, short: int) -> Tensor:
+    """From a region's [tokens]. Up to about `short` tokens have no room for pasted text, so they count nearly alike.
+
+    A message's first tokens cannot yet show whether they are pasted. So if there are later windows, the first fades in.
+    """
+    fade_tokens = window if window < len(logits) else 1
+    fade = torch.arange(1, len(logits) + 1, device=logits.device).clamp(max=fade_tokens).to(logits.dtype) / fade_tokens
+    return logits.sigmoid() * fade + (short / len(logits)) ** 3
 
 
 def pool_region(scores: Tensor, window: int, focus: int, short: int, header: Tensor) -> Tensor:
@@ -36,7 +41,7 @@ def pool_region(scores: Tensor, window: int, focus: int, short: int, header: Ten
     if focus < 0:
         pooled = best_window(scores, window)
     else:
-        weights = focus_weights(scores[:, focus], short)[:, None]
+        weights = focus_weights(scores[:, focus], window, short)[:, None]
         pooled = best_window(weights * scores, window) / best_window(weights, window)
         pooled[focus] = scores[:, focus].sigmoid().sum()
     return pooled + header.mean(0) if len(header) else pooled

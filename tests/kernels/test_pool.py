@@ -78,6 +78,14 @@ def test_a_focused_window_passes_over_pasted_text_unless_there_is_nothing_else(d
     assert pooled == pytest.approx([4, 100, 2.5], abs=0.01)
 
 
+def test_the_focus_fades_in_unless_the_window_is_the_whole_region(device):
+    table = torch.tensor([[0.0, 20]], device=device).repeat(400, 1)
+    table[100, 0] = 16
+    regions = int32([[0, start, 400, window, 1, 1, 0, 0] for start, window in [(100, 4), (97, 4), (100, 300)]], device)
+    opening, later, whole = pool(table, int32([[0]], device), 1024, regions)[:, 0].tolist()
+    assert (opening, later, whole) == pytest.approx((16 / 4 / 4, 16 / 4, 16 / 300), abs=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("window", [1, 4, 64])
 def test_a_nan_inside_the_region_is_never_skipped(device, window):

@@ -34,7 +34,9 @@ def explain(
             ranges = row.spans.ranges(probe.span) or [(row.spans.length, len(row.token_ids))]
             weights = np.ones(len(token_scores))
             for start, end in ranges if focus != NO_FOCUS else ():
-                weights[start:end] = focus_weights(torch.tensor(token_scores[start:end, focus]), probe.short_message)
+                window = probe.window if probe.has_window else end - start
+                logits = torch.tensor(token_scores[start:end, focus])
+                weights[start:end] = focus_weights(logits, window, probe.short_message)
             spread = probe.provenance.score_std
             found[name] = {
                 "fires": score >= 0,

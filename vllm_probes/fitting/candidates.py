@@ -99,7 +99,7 @@ def _windows(tokens: Tensor, logits: Tensor | None, first: int, region: Region) 
     start, end, window, _, short, header_start, header_end = region
     window, own = min(window, end - start), tokens[start - first : end - first]
     if logits is not None:
-        weights = focus_weights(logits[start - first : end - first], short)
+        weights = focus_weights(logits[start - first : end - first], window, short)
         own = own * (weights / weights.unfold(0, window, 1).mean(1).max())[:, None]
     means = torch.stack([own[offset : offset + window].mean(0) for offset in _window_starts(len(own), window)])
     return means + tokens[header_start - first : header_end - first].mean(0) if header_start < header_end else means

@@ -14,6 +14,7 @@ from .thresholds import Scored
 
 SHRINKAGES = (2e-4, 4e-5, 8e-6)  # Tried in this order, each from the last one's weights.
 UNLABELLED_SHARE = 0.2  # Of an example's, which its copies divide among them.
+PASTED_FACTOR = 3  # A copy beside pasted text counts more. Those are the rows whose scores shrinkage hurts most.
 DESCRIBED_QUANTILE = 0.25  # Of the positives' scores, out of fold.
 MAX_SCORES = 1 << 25  # Candidates times labels times folds, in one solve.
 
@@ -33,6 +34,7 @@ class Targets(NamedTuple):
         values[labelled] = data.labels[sources] == 1
         shares = np.full_like(values, UNLABELLED_SHARE)
         shares[labelled] = ~np.isnan(data.labels[sources]) / np.bincount(sources)[sources, None]
+        shares[np.flatnonzero([row.setting.is_pasted for row in rows.examples])] *= PASTED_FACTOR
         places = np.arange(count)[:, None]
         return cls(
             *map(torch.tensor, (values, shares, ~np.isin(places, labelled), places >= count - len(rows.traffic)))
