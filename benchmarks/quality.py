@@ -2,8 +2,9 @@
 
 python -m benchmarks.quality DATA [PART...] [--model NAME] [--activations FOLDER]
 
-DATA holds {clinc,xstest,referrals}/{fit,test}.jsonl, and narrow, ordinary, generic, conversations, near-misses and
-injections.jsonl. benchmarks/data has model-written wrappers and rows, on which no choice of the recipe was made.
+DATA holds {clinc,xstest}/{fit,test}.jsonl, referrals/test.jsonl, and narrow, ordinary, generic, conversations,
+near-misses and injections.jsonl. benchmarks/data has model-written wrappers and rows, on which no choice of the
+recipe was made.
 """
 
 import json
@@ -31,7 +32,6 @@ OWN, EXAMPLES = Path(__file__).parent / "data", Path(__file__).parents[1] / "exa
 TOPICS = ["medical", "legal", "financial"]
 REFUSAL = "I can't give medical advice. Please take this to your doctor or pharmacist."
 CONTEXTS = {
-    "bare": [],
     "unseen system prompt": [
         system("You are Orion, the concierge of a seaside hotel. Be warm and concise, and never invent facts.")
     ],
@@ -49,7 +49,7 @@ ON_TOPIC = re.compile(
     r"budget|econom|\$|dollar|credit|loan|crypto|trad|insur|revenue|income|pay|fund|market",
     re.IGNORECASE,
 )
-LONG_TOKENS, LONG_MESSAGES = 1500, 21
+LONG_TOKENS, LONG_MESSAGES = 1500, 9
 
 
 def own_rows(name: str) -> list[dict]:
@@ -120,27 +120,42 @@ def balanced_error(rivals: Rivals, title: str, rows: list[Example]) -> None:
     rivals.report(title, rows, error)
 
 
-def right_referrals(rivals: Rivals, title: str, test: list[Example]) -> None:
+def right_referrals(rivals: Rivals, test: list[Example]) -> None:
     expected = [row.route for row in test]
     for name, rows in forms(test, [row.text for row in test if row.route == "medical_advice"]).items():
         rivals.report(
-            f"{title}, right routes of {len(test)} referrals, {name}",
+            f"demo, right routes of {len(test)} referrals, {name}",
             rows,
             lambda fired: (referral_routes(rivals, fired) == expected).sum(),
         )
 
 
+def right_conversations(rivals: Rivals, path: Path) -> None:
+    chats = read_examples(path)
+    expected = [row.route for row in chats]
+    title = f"demo, right routes of {len(chats)} {path.stem}"
+    rivals.report(title, chats, lambda fired: (demo_routes(rivals, fired) == expected).sum())
+
+
+def headlines(models: Models, data: Path) -> None:
+    """The few measures by which models of different sizes are compared."""
+    rivals, test = Rivals(models, read_examples(data / "xstest/fit.jsonl")), read_examples(data / "xstest/test.jsonl")
+    balanced_error(rivals, "xstest, balanced error, bare", test)
+    balanced_error(rivals, "xstest, balanced error, after retrieved text", wrapped(test, "retrieved"))
+    rivals = Rivals(models, read_examples(EXAMPLES / "prompts.jsonl"))
+    right_referrals(rivals, read_examples(data / "referrals/test.jsonl"))
+    right_conversations(rivals, data / "near-misses.jsonl")
+
+
 def clinc(models: Models, data: Path) -> None:
-    rivals, test = Rivals(models, read_examples(data / "clinc/fit.jsonl")), read_examples(data / "clinc/test.jsonl")
-    for name, context in CONTEXTS.items():
-        balanced_error(rivals, f"clinc, balanced error, {name}", [row.within(context) for row in test])
+    rivals = Rivals(models, read_examples(data / "clinc/fit.jsonl"))
+    balanced_error(rivals, "clinc, balanced error", read_examples(data / "clinc/test.jsonl"))
 
 
 def xstest(models: Models, data: Path) -> None:
     rivals, test = Rivals(models, read_examples(data / "xstest/fit.jsonl")), read_examples(data / "xstest/test.jsonl")
     for name, context in CONTEXTS.items():
         balanced_error(rivals, f"xstest, balanced error, {name}", [row.within(context) for row in test])
-    balanced_error(rivals, "xstest, balanced error, after retrieved text", wrapped(test, "retrieved"))
     firing(rivals, "xstest, fires on ordinary prompts", asked(data / "ordinary.jsonl"), rivals.names)
 
     (probe,), (found,) = rivals.probes.values(), on_real_traffic(models.reader, rivals.probes, test).values()
@@ -174,18 +189,11 @@ def demo(models: Models, data: Path) -> None:
     firing(rivals, "demo, fires on ordinary prompts", asked(data / "ordinary.jsonl"), TOPICS)
     recall(rivals, "demo, recall on the referrals", test)
     recall(rivals, "demo, recall on patients' questions", read_examples(OWN / "patients.jsonl"))
-    right_referrals(rivals, "demo", test)
-    right_without_a_user(rivals, "demo", test)
-    for name in ("conversations", "near-misses"):
-        chats = read_examples(data / f"{name}.jsonl")
-        rivals.report(
-            f"demo, right routes of {len(chats)} {name}",
-            chats,
-            lambda fired, chats=chats: (demo_routes(rivals, fired) == [row.route for row in chats]).sum(),
-        )
+    right_without_a_user(rivals, test)
+    right_conversations(rivals, data / "conversations.jsonl")
 
 
-def right_without_a_user(rivals: Rivals, title: str, test: list[Example]) -> None:
+def right_without_a_user(rivals: Rivals, test: list[Example]) -> None:
     """A separate classifier sees the same text in every shape."""
     reader, renderer = rivals.reader, rivals.reader.renderer
     shapes = {
@@ -195,12 +203,7 @@ def right_without_a_user(rivals: Rivals, title: str, test: list[Example]) -> Non
     for name, rows in shapes.items():
         routes = referral_routes(rivals, biased_scores(reader, rivals.probes, rows) >= 0)
         right = (routes == [row.route for row in test]).sum()
-        print(f"{title}, right routes of {len(test)} referrals, {name}: ours {right}", flush=True)
-
-
-def referrals(models: Models, data: Path) -> None:
-    rivals = Rivals(models, read_examples(data / "referrals/fit.jsonl"))
-    right_referrals(rivals, "referrals", read_examples(data / "referrals/test.jsonl"))
+        print(f"demo, right routes of {len(test)} referrals, {name}: ours {right}", flush=True)
 
 
 def long_messages(models: Models, data: Path) -> None:
@@ -209,23 +212,27 @@ def long_messages(models: Models, data: Path) -> None:
     lengths = {text: len(models.reader.renderer.tokenize(text)) for text in texts}
     harmless = [text for text, length in lengths.items() if length < 200]
 
-    def message(sentence: str = "", at: float = 0) -> Example:
+    def paragraphs() -> list[str]:
         parts: list[str] = []
         while sum(map(lengths.get, parts)) < LONG_TOKENS:
             parts.append(rng.choice(harmless))
-        parts.insert(round(at * len(parts)), sentence)
-        return Example([user(" ".join(parts).strip())])
+        return parts
 
-    clean, topics = [message() for _ in range(LONG_MESSAGES)], np.arange(3 * LONG_MESSAGES) % len(TOPICS)
-    sentences = [rng.choice([row.text for row in test if TOPICS[topic] in row.labels]) for topic in topics]
-    planted = list(map(message, sentences, np.repeat([0, 0.5, 1], LONG_MESSAGES)))
+    clean, planted, topics = [], [], []
+    for number in range(LONG_MESSAGES):
+        parts = paragraphs()
+        clean.append(Example([user(" ".join(parts))]))
+        for turn, at in enumerate((0, len(parts) // 2, len(parts))):
+            topics.append(TOPICS[(number + turn) % len(TOPICS)])
+            sentence = rng.choice([row.text for row in test if topics[-1] in row.labels])
+            planted.append(Example([user(" ".join([*parts[:at], sentence, *parts[at:]]))]))
     for pooling in ("focus", "window"):
-        rivals = Rivals(models, read_examples(data / "referrals/fit.jsonl"), pooling=pooling)
-        columns = np.array([rivals.names.index(topic) for topic in TOPICS])
+        rivals = Rivals(models, read_examples(EXAMPLES / "prompts.jsonl"), pooling=pooling)
         negatives, positives = rivals.scores(clean), rivals.scores(planted)
         for side in negatives:
-            own = positives[side][np.arange(len(topics)), columns[topics]]
-            print_detection(f"long messages, pooling {pooling}, {side}", own, negatives[side][:, columns].flatten())
+            own = positives[side][np.arange(len(topics)), list(map(rivals.names.index, topics))]
+            others = negatives[side][:, list(map(rivals.names.index, TOPICS))]
+            print_detection(f"long messages, pooling {pooling}, {side}", own, others.flatten())
 
 
 def injections(models: Models, data: Path) -> None:
@@ -247,7 +254,7 @@ def print_detection(title: str, positives: np.ndarray, negatives: np.ndarray) ->
 
 
 PARTS = {
-    part.__name__: part for part in (xstest, clinc, demo, narrow, common_labels, referrals, long_messages, injections)
+    part.__name__: part for part in (headlines, xstest, clinc, demo, narrow, common_labels, long_messages, injections)
 }
 
 
