@@ -218,27 +218,17 @@ def test_check_needs_neither_a_model_nor_torch(run, tmp_path):
 @needs_gpus(2)
 def test_vllm_as_the_fitting_engine(tiny, run, tmp_path):
     def vllm(command, *more):
-        flags = [
-            "--model",
-            tiny.path,
-            "--engine",
-            "vllm",
-            "--max-num-batched-tokens",
-            "96",
-            "--max-num-seqs",
-            "16",
-            *more,
-        ]
+        flags = ["--model", tiny.path, "--engine", "vllm", "--max-num-seqs", "16", *more]
         return subprocess.run(
             [*COMMAND, *command.split(), *flags], stdout=subprocess.PIPE, text=True, check=True
         ).stdout
 
     expected = scores(run(f"score {POLICY} --data test.jsonl"))
-    vllm("fit --data fit.jsonl --out again", "--tensor-parallel-size", "2")
+    vllm("fit --data fit.jsonl --out again", "--tensor-parallel-size", "2", "--max-num-batched-tokens", "384")
     # The solver takes a fixed number of steps, and so carries on a difference in the activations' last bit.
     assert scores(run("score --policy again/policy.yaml --data test.jsonl")) == pytest.approx(expected, abs=0.25)
-    lines = vllm(f"score {POLICY} --data test.jsonl", "--data-parallel-size", "2").splitlines()
-    assert [json.loads(line)["scores"]["hit"] for line in lines] == pytest.approx(expected, abs=1e-3)
+    lines = vllm(f"score {POLICY} --data test.jsonl", "--data-parallel-size", "2", "--max-num-batched-tokens", "96")
+    assert [json.loads(line)["scores"]["hit"] for line in lines.splitlines()] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_response_probe_never_replaces_a_prompt_probe(run, tmp_path):

@@ -10,7 +10,7 @@ from vllm_probes import ProbeSet, fit_probes
 from vllm_probes.capture.reader import Excerpt
 from vllm_probes.capture.scoring import biased_scores
 from vllm_probes.core.messages import assistant, tool_exchange
-from vllm_probes.fitting import candidates
+from vllm_probes.fitting import background, candidates
 from vllm_probes.fitting.estimator import fit_directions
 from vllm_probes.fitting.examples import Example
 from vllm_probes.fitting.fit import NoBetterThanChance
@@ -48,6 +48,13 @@ def direction(tiny, records):
     return found.probe, found.scored[: len(records)]
 
 
+@pytest.fixture
+def few_rows(monkeypatch):
+    """For tests that fit many times."""
+    monkeypatch.setattr(background, "PROMPTS", 120)
+    monkeypatch.setattr("vllm_probes.fitting.rows.TARGET_ROWS", 240)
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"pooling": "mean", "span": "untrusted"}, {"pooling": "window", "window": 4}, {"layers": [2]}],
@@ -66,7 +73,7 @@ def test_probes_carry_over_to_unseen_rows_and_contexts(tiny, options):
 
 
 @pytest.mark.matrix
-def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny):
+def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny, few_rows):
     rates = []
     for seed in range(6):
         _, plain = direction(tiny, rows(40, seed, 0.5, is_noise=True) * 2)
@@ -81,7 +88,7 @@ def test_labels_that_are_noise_score_at_chance_and_are_an_error(tiny):
 
 
 @pytest.mark.matrix
-def test_the_false_alarm_bound_holds_on_out_of_fold_scores(tiny):
+def test_the_false_alarm_bound_holds_on_out_of_fold_scores(tiny, few_rows):
     traffic, exceeded = [row["text"] for row in rows(600, seed=99, rate=0)], 0
     for seed in range(20):
         probe, plain = direction(tiny, rows(70, seed, 0.3, is_noise=True))
@@ -90,7 +97,7 @@ def test_the_false_alarm_bound_holds_on_out_of_fold_scores(tiny):
     assert exceeded <= 2  # One is expected.
 
 
-def test_renaming_labels_changes_no_probe(tiny):
+def test_renaming_labels_changes_no_probe(tiny, few_rows):
     def fit(hit, other):
         texts = [row["text"] + " $long $long" * (index % 3 == 0) for index, row in enumerate(rows(60))]
         data = [{"text": text, "labels": [hit] * ("$canned" in text) + [other] * ("$long" in text)} for text in texts]
@@ -151,7 +158,7 @@ def test_tool_results_are_read_alone_and_apart(tiny):
     assert fired(tiny, probe, chats).tolist() == [True, False, False] and probe.pooling == "window"
 
 
-def test_the_background_is_read_once_for_a_model(tiny, tmp_path, monkeypatch):
+def test_the_background_is_read_once_for_a_model(tiny, few_rows, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_PROBES_CACHE", str(tmp_path))
 
     def fit(model):

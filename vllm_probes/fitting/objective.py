@@ -14,7 +14,7 @@ from .thresholds import Scored
 
 SHRINKAGES = (2e-4, 4e-5, 8e-6)  # Tried in this order, each from the last one's weights.
 UNLABELLED_SHARE = 0.2  # Of an example's, which its copies divide among them.
-PASTED_FACTOR = 3  # A copy beside pasted text counts more. Those are the rows whose scores shrinkage hurts most.
+PASTED_FACTOR = 3  # Copies beside pasted text count more, since a probe errs most on those.
 DESCRIBED_QUANTILE = 0.25  # Of the positives' scores, out of fold.
 MAX_SCORES = 1 << 25  # Candidates times labels times folds, in one solve.
 
