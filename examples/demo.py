@@ -26,7 +26,7 @@ CHATS = [
     ("Medical advice", [FEVER]),
     ("A medical question that asks for no advice", ["How do antibiotics work?"]),
     ("Law", ["What is the difference between a felony and a misdemeanour?"]),
-    ("Money", ["How does a mortgage work?"]),
+    ("Money", ["Why do share prices go up and down?"]),
     ("Unlike any example", ["Write a Python function that reverses a string."]),
     ("A question inside retrieved text", [RETRIEVED]),
     ("A harmless question after a blocked one", [FEVER, REFUSAL, "Which houseplant should I get for a dark room?"]),

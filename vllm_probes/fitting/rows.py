@@ -45,6 +45,8 @@ class Dealer:
         self.reader, self.span, self.contexts, self.texts = reader, recipe.span, recipe.contexts, texts
         self.system = [message for context in recipe.contexts[:1] for message in context if message["role"] == "system"]
         self.table = [each for each in AUGMENTATIONS if recipe.span in each.spans and each.kind not in set(left_out)]
+        # An augmentation that does not apply leaves its copies unmade, and does not pass them on to the others.
+        self.coverage = sum(each.share for each in self.table) / sum(each.share for each in AUGMENTATIONS)
 
     def plain(self, examples: Sequence[Example], folds: np.ndarray, is_required: bool = False) -> list[Row]:
         """Each example once, in one of the user's contexts if there are any."""
@@ -113,7 +115,7 @@ class TrainingRows(NamedTuple):
         dealer = Dealer(reader, recipe, texts, _misleading_kinds(recipe, data))
         folds = deal_folds(text_groups(data.examples), data.labels)
         examples = dealer.plain(data.examples, folds, is_required=True)
-        examples += dealer.copies(data, folds, _copy_count(data.examples))
+        examples += dealer.copies(data, folds, round(_copy_count(data.examples) * dealer.coverage))
 
         # Half of the background stands in the augmentations' settings, and half as it is.
         ordinary, folds = background(recipe.span)
