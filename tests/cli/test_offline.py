@@ -81,11 +81,11 @@ def test_fit_leaves_other_probes_and_the_policy_alone(run, tmp_path):
     )
     notes = run(
         "fit --data more.jsonl --calibration fit.jsonl --out probes "
-        "--system-prompt Hello --contexts contexts.jsonl --pooling last --layers 1,3"
+        "--system-prompt Hello --contexts contexts.jsonl --pooling mean --layers 1,3"
     ).err
     assert "40 rows: Other" in notes and "leaving out 40 calibration rows" in notes and "95% intervals" in notes
     assert {path: path.read_bytes() for path in before} == before
-    assert (Probe.load("probes/Other").pooling, Probe.load("probes/Other").layer_ids) == ("last", [1, 3])
+    assert (Probe.load("probes/Other").pooling, Probe.load("probes/Other").layer_ids) == ("mean", [1, 3])
 
 
 def test_explain(run, tmp_path):
