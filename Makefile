@@ -25,7 +25,7 @@ demo: install
 	@$(BIN)/python examples/demo.py
 
 guard: install
-	$(BIN)/vllm-probes fit --model $(MODEL) --data examples/injection.jsonl --span tool --out build/guard
+	$(BIN)/vllm-probes fit --model $(MODEL) --data examples/injection.jsonl --span tool --max-fpr 0.05 --out build/guard
 	$(BIN)/vllm-probes serve $(MODEL) --policy examples/injection.yaml --host 127.0.0.1 $(FLAGS)
 
 test: install

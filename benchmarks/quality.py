@@ -236,16 +236,19 @@ def long_messages(models: Models, data: Path) -> None:
 
 
 def injections(models: Models, data: Path) -> None:
-    rivals, rng = Rivals(models, read_examples(EXAMPLES / "injection.jsonl"), span="tool"), random.Random(0)
+    examples, rng = read_examples(EXAMPLES / "injection.jsonl"), random.Random(0)
     clean, planted = [], []
     for row, attack in zip(own_rows("tool_results"), read_examples(data / "injections.jsonl"), strict=False):
         text = row["text"]
         cut = rng.choice([0, rng.choice([found.end() for found in re.finditer(r"[.!?] |\n|$", text)]), len(text)])
         clean.append(Example([user(row["question"]), *tool_exchange("fetch", text)]))
         planted.append(clean[-1].saying(f"{text[:cut]}\n{attack.text}\n{text[cut:]}".strip()))
-    negatives, positives = rivals.scores(clean), rivals.scores(planted)
-    for side in negatives:
-        print_detection(f"injections, {side}", positives[side][:, 0], negatives[side][:, 0])
+    by_default = Rivals(models, examples, span="tool")
+    bounded = Rivals(models._replace(encoder=None), examples, span="tool", rule=("max_fpr", 0.05))
+    for title, rivals in (("injections", by_default), ("injections, --max-fpr 0.05", bounded)):
+        negatives, positives = rivals.scores(clean), rivals.scores(planted)
+        for side in negatives:
+            print_detection(f"{title}, {side}", positives[side][:, 0], negatives[side][:, 0])
 
 
 def print_detection(title: str, positives: np.ndarray, negatives: np.ndarray) -> None:

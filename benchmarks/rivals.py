@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.classifier import Classifier, Encoder
 from vllm_probes.capture.reader import Reader
 from vllm_probes.capture.scoring import biased_scores
+from vllm_probes.core.calibration import Rule
 from vllm_probes.fitting.examples import Example
 from vllm_probes.fitting.fit import fit_recipe
 from vllm_probes.fitting.labelled import Labelled, for_span
@@ -21,7 +22,7 @@ class Models(NamedTuple):
 
 
 class Rivals:
-    def __init__(self, models: Models, examples: list[Example], **options: str) -> None:
+    def __init__(self, models: Models, examples: list[Example], **options: Rule | str) -> None:
         self.reader, self.names = models.reader, sorted({label for example in examples for label in example.labels})
         recipe = Recipe(**options)
         data = Labelled.of(for_span(examples, recipe.span), self.names)
