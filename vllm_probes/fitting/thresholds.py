@@ -9,7 +9,7 @@ from ..core.rates import ErrorRates
 from .folds import FOLDS, deal_folds
 
 KEPT_SCORES = 200
-BACKGROUND_RATE = 0.01
+BACKGROUND_RATE, MAX_ODDS = 0.01, 2
 
 
 @dataclass
@@ -56,13 +56,17 @@ def rule_threshold(scored: Scored, rule: Rule) -> float:
 def floor(scored: Scored, background: np.ndarray | slice, rule: Rule) -> float:
     """The lowest threshold that a rule may set from the examples, which say little about the rest of the traffic.
 
-    Most traffic is about something else, so the default leaves the background nearly alone.
+    Most traffic is about something else, so the default leaves the background nearly alone. It stops at MAX_ODDS,
+    because a background that needs more holds prompts like the positives, which would be lost with them.
     A bound that easy negatives meet must hold for their copies and the background too.
     """
     if isinstance(rule, tuple) and rule[0] == "max_fpr":
         return float(np.quantile(scored.negatives, 1 - rule[1]))
     ordinary = scored[background].negatives
-    return float(np.quantile(ordinary, 1 - BACKGROUND_RATE)) if rule == "balanced" and len(ordinary) else -np.inf
+    if rule != "balanced" or not len(ordinary) or not len(scored.positives):
+        return -np.inf
+    slope, intercept = scored.log_odds()
+    return float(min(np.quantile(ordinary, 1 - BACKGROUND_RATE), (np.log(MAX_ODDS) - intercept) / slope))
 
 
 def fold_thresholds(scored: Scored, folds: np.ndarray, rule: Rule) -> np.ndarray:
